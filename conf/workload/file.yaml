@@ -1,0 +1,9 @@
+# A graph that your own job wrote. See docs/models.md.
+name: file
+path: null        # a GraphDef or MetaGraphDef, binary or text: .pb, .pbtxt or .meta
+fetches: []       # what one step runs; empty finds the train op
+init: null        # ops that initialise the graph, in order; null finds them
+checkpoint: null  # a checkpoint's prefix or folder, restored after the initialisers
+batches: null     # an .npz of real feeds; null makes them up
+batch: 32         # size of unknown dimensions in made-up feeds
+seed: 0

@@ -1,0 +1,10 @@
+# The click model with many narrow tables.
+name: many_features
+tables: 200
+width: 8
+row_scale: 1.0      # multiplies every table's row count
+partitioned: true   # split each table over the ps tasks, or keep it whole
+hidden: [128, 64]
+batch: 256
+seed: 0
+batches: null       # an .npz of real feeds; null makes up Zipf ids

@@ -1,0 +1,11 @@
+# Independent embedding towers on the worker's GPUs, each marked for a stream.
+name: towers
+towers: 8
+tables: 16          # dealt out to the towers
+width: 16
+row_scale: 1.0      # multiplies every table's row count
+partitioned: true   # split each table over the ps tasks, or keep it whole
+hidden: [128, 64]
+batch: 256
+seed: 0
+batches: null       # an .npz of real feeds; null makes up Zipf ids

@@ -1,0 +1,1 @@
+"""GraphDef, MetaGraph, SavedModel and `tf.function`, to and from the one graph type."""

@@ -1,0 +1,25 @@
+"""Sources of graphs and batches. TensorFlow is imported only when one is loaded."""
+
+from importlib import import_module
+
+from graphopt.config.workloads import WorkloadConfig
+from graphopt.workloads.workload import Call, Feed, Target, Workload
+
+__all__ = ["Call", "Feed", "Target", "Workload", "load_workload"]
+
+# The module whose `load(config, target)` makes each workload.
+_LOADERS = {
+    "criteo": "builtin.ranking",
+    "many_features": "builtin.ranking",
+    "wide_deep": "builtin.wide_deep",
+    "keras_tables": "builtin.keras_tables",
+    "towers": "builtin.towers",
+    "file": "from_file",
+    "python": "from_factory",
+}
+
+
+def load_workload(config: WorkloadConfig, target: Target) -> Workload:
+    """Builds or reads the workload. Needs no cluster, and raises the user's mistakes now."""
+    workload: Workload = import_module(f"{__name__}.{_LOADERS[config.name]}").load(config, target)
+    return workload

@@ -1,0 +1,1 @@
+"""The benchmark models, written as their users would write them."""

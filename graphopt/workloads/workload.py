@@ -1,0 +1,76 @@
+"""What the runner needs to know of a model, wherever it came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+Feed = Mapping[str, Any]  # arrays by tensor name ("ids:0")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a workload is loaded for."""
+
+    ps: int = 2
+    gpus: int = 0  # on each worker
+    streams: int = 1  # on each GPU
+    runs: bool = True  # False when the graph is only rewritten, and so needs no state or feeds
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one `Session.run`."""
+
+    fetches: tuple[str, ...]
+    feed: Feed = field(default_factory=dict)
+
+
+class Form(Protocol):
+    """The form that a graph came in, and in which its optimized version is written."""
+
+    def destination(self, output: Path) -> Path:
+        """Where `write` would put the graph. Raises OutputError if it must not go there."""
+
+    def write(self, graph: Any, output: Path) -> Path:
+        """Writes a proto like `Workload.graph`, all or nothing, as or into `output`."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    graph: Any  # a MetaGraphDef, or a GraphDef where a file held one
+    fetches: tuple[str, ...]  # one step
+    feeds: tuple[str, ...]  # the keys of every batch
+    setup: tuple[Call, ...]  # initialisers, then the checkpoint's restore; run in order
+    batch: Callable[[int], Feed]  # the same step number always gives the same feed
+    synthetic: bool  # the feeds are made up
+    form: Form
+
+    @property
+    def graph_def(self) -> Any:
+        return getattr(self.graph, "graph_def", self.graph)
+
+    @property
+    def setup_ops(self) -> tuple[str, ...]:
+        return tuple(name for call in self.setup for name in call.fetches)
+
+    @property
+    def tasks(self) -> dict[str, int]:
+        """How many tasks of each job the graph's devices call for."""
+        from tensorflow import DeviceSpec
+
+        nodes = [*self.graph_def.node]
+        nodes += [
+            node for function in self.graph_def.library.function for node in function.node_def
+        ]
+        counts: dict[str, int] = {}
+        for spec in map(DeviceSpec.from_string, sorted({node.device for node in nodes})):
+            if spec.job:
+                counts[spec.job] = max(counts.get(spec.job, 0), (spec.task or 0) + 1)
+        return counts
+
+    def initialize(self, session: Any) -> None:
+        """Brings a session on this graph, or on its optimized version, to the starting state."""
+        for call in self.setup:
+            session.run(list(call.fetches), dict(call.feed))
