@@ -1,28 +1,91 @@
-"""Builds the passes' config for the library calls, without touching Hydra's global state."""
+"""Builds configs in Python from the same files and words that the command takes."""
 
+import functools
 import os
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
 from graphopt.config.passes import OptimizerConfig
+from graphopt.config.run import RunConfig, to_run_config
+from graphopt.config.schema import short_errors, validate
+from graphopt.errors import ConfigError
 
-# A wheel carries conf/ and experiments/ inside the package; a checkout has them beside it.
-_PACKAGE = Path(__file__).parents[1]
-DATA_DIR = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
-CONF_DIR = DATA_DIR / "conf"
+if TYPE_CHECKING:
+    from hydra.core.override_parser.types import Override
+
+_OPTIMIZER_KEYS = {field.name for field in fields(OptimizerConfig)}
+_COMMAND_KEYS = {field.name for field in fields(RunConfig)} - _OPTIMIZER_KEYS | {"hydra"}
 
 
 def load_optimizer_config(
-    overrides: Sequence[str] = (), config: str | os.PathLike[str] | None = None
+    overrides: Sequence[str] = (),
+    config: str | os.PathLike[str] | OptimizerConfig | None = None,
 ) -> OptimizerConfig:
-    """The defaults, then the YAML file `config`, then `overrides`."""
-    merged = OmegaConf.merge(
-        OmegaConf.structured(OptimizerConfig),
-        OmegaConf.load(CONF_DIR / "optimizer.yaml"),
-        *([OmegaConf.load(Path(config))] if config else []),
-        OmegaConf.from_dotlist(list(overrides)),
-    )
-    return cast(OptimizerConfig, OmegaConf.to_object(merged))
+    """The defaults, then `config`, then an `experiment=` among `overrides`, then the others.
+
+    Only Hydra's parser is used, so this also works inside the caller's own Hydra app.
+    """
+    words = _parse(overrides)
+    layers = [_defaults()]
+    with short_errors():
+        if isinstance(config, OptimizerConfig):
+            layers.append(_optimizer_part(OmegaConf.structured(config), "config"))
+        elif config is not None:
+            layers.append(_optimizer_part(read_yaml(Path(config).expanduser()), config))
+        experiments = [word.value() for word in words if word.key_or_group == "experiment"]
+        if experiments and experiments[-1] is not None:
+            path = find_experiment(str(experiments[-1]))
+            layers.append(_optimizer_part(read_yaml(path), path))
+        settings = cast(DictConfig, OmegaConf.merge(*layers))
+        for word in words:
+            if word.key_or_group != "experiment":
+                OmegaConf.update(settings, word.key_or_group, word.value())
+    return validate(OptimizerConfig, settings)
+
+
+def load_run_config(overrides: Sequence[str] = ()) -> RunConfig:
+    """The config that the command would run with these words."""
+    from graphopt.config.composer import Composer  # Hydra is slow to import
+
+    return to_run_config(Composer(overrides).compose())
+
+
+@functools.cache
+def _defaults() -> DictConfig:
+    return read_yaml(CONF_DIR / "optimizer.yaml")
+
+
+def _parse(overrides: Sequence[str]) -> "list[Override]":
+    if isinstance(overrides, str) or not all(isinstance(word, str) for word in overrides):
+        raise ConfigError(f"overrides must be a list of 'key=value' strings, not {overrides!r}")
+    if not overrides:
+        return []
+    from graphopt.config.overrides import parse_override  # Hydra is slow to import
+
+    words = [parse_override(word) for word in overrides]
+    for word in words:
+        if word.is_sweep_override():
+            raise ConfigError(f"{word.input_line} is a sweep, which only the command runs")
+        if word.key_or_group.replace("/", ".").split(".")[0] in _COMMAND_KEYS:
+            raise ConfigError(f"{word.input_line} applies only to the command, not to this call")
+        if word.is_delete() and word.key_or_group != "experiment":
+            raise ConfigError(f"{word.key_or_group} needs a value")
+    return words
+
+
+def _optimizer_part(settings: DictConfig, source: object) -> DictConfig:
+    """What a library call takes from an experiment: all but the workload, cluster and so on."""
+    plain = cast(dict[str, object], OmegaConf.to_container(settings))
+    defaults = plain.pop("defaults", [])
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        chooses_groups = isinstance(entry, dict) and all(
+            str(key).startswith("override ") for key in entry
+        )
+        if entry != "_self_" and not chooses_groups:
+            raise ConfigError(f"{source} includes {entry!r}, which only the command can follow")
+    return OmegaConf.create({k: v for k, v in plain.items() if k not in _COMMAND_KEYS})

@@ -1,0 +1,12 @@
+# Into how many row ranges to split the large tables of a model that keeps them whole.
+workload:
+  partitioned: false
+
+cluster:
+  ps: 4
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      passes.fuse_and_shard.num_shards: null,2,4,8

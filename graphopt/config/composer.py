@@ -1,0 +1,103 @@
+"""Composes the command's config with Hydra, from `conf/`, experiments and command-line words."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
+from graphopt.config.overrides import parse_override
+from graphopt.config.runtime import TimingConfig, VerifyConfig
+from graphopt.config.schema import explain, short_errors, unknown
+from graphopt.errors import ConfigError
+
+CONFIG_NAME = "config"
+PLUGIN_EXTRAS = {
+    "hydra/sweeper/optuna": "optuna",
+    "hydra/launcher/joblib": "joblib",
+    "hydra/launcher/submitit_local": "submitit",
+    "hydra/launcher/submitit_slurm": "submitit",
+}
+
+
+class Composer:
+    """Hydra, driven directly: `hydra.main` prints its own errors and hides the end of a sweep."""
+
+    def __init__(self, words: Sequence[str], config_dir: str | None = None) -> None:
+        version.setbase("1.3")
+        # Untyped, so that a sweep's wrong value spoils one point and not the whole batch.
+        defaults = {"verify": asdict(VerifyConfig()), "timing": asdict(TimingConfig())}
+        ConfigStore.instance().store("verify_and_timing", defaults)
+        search_path = create_config_search_path(str(CONF_DIR))
+        if config_dir is not None:
+            if not Path(config_dir).is_dir():
+                raise ConfigError(f"--config-dir: {config_dir} is not a folder")
+            search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
+        self.hydra = Hydra("graphopt", ConfigLoaderImpl(search_path))
+        self.words = [word for text in words if (word := _for_hydra(parse_override(text)))]
+
+    def compose(self, words: Sequence[str] | None = None, sweep: bool = False) -> DictConfig:
+        """The config, Hydra's own node included. With `sweep`, swept keys keep their defaults."""
+        chosen = list(self.words if words is None else words)
+        for word in () if sweep else chosen:
+            if parse_override(word).is_sweep_override():
+                raise ConfigError(f"{word} is a sweep: add -m, or write a list as [a,b]")
+        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+        with hydra_errors():
+            return self.hydra.compose_config(CONFIG_NAME, chosen, mode)
+
+
+def _for_hydra(word: Override) -> str | None:
+    if word.key_or_group != "experiment" or word.is_delete():
+        return word.input_line
+    value = word.value()
+    names = value.list if isinstance(value, ChoiceSweep) else [value]
+    stored = [
+        _store_experiment(name.text if isinstance(name, QuotedString) else str(name))
+        for name in names
+        if name is not None
+    ]
+    return f"experiment={','.join(stored)}" if stored else None
+
+
+def _store_experiment(name: str) -> str:
+    """Makes a file, wherever it lies, an option of the `experiment` group."""
+    option = re.sub(r"\W+", "_", re.sub(r"\.ya?ml$", "", name), flags=re.ASCII)
+    option = option if option[:1].isalpha() else f"file_{option}"
+    settings = read_yaml(find_experiment(name))
+    ConfigStore.instance().store(option, settings, group="experiment", package="_global_")
+    return option
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    """Turns Hydra's errors into short ConfigErrors."""
+    try:
+        with short_errors():
+            yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        extra = PLUGIN_EXTRAS.get(f"{group}/{option}")
+        if extra:
+            raise ConfigError(f"{group}={option} needs graphopt's '{extra}' extra") from None
+        if error.options:
+            raise unknown(group, option, error.options) from None
+        raise ConfigError(str(error).partition("\n")[0]) from None
+    except HydraException as error:
+        cause = error.__cause__
+        if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+            raise explain(cause) from None
+        lines = [line.strip() for line in f"{error}\n{cause or ''}".splitlines() if line.strip()]
+        raise ConfigError(": ".join(line.rstrip(".") for line in lines[:2])) from None
