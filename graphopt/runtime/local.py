@@ -32,7 +32,7 @@ def start_launcher() -> socket.socket:
     with theirs:
         launcher = subprocess.Popen(
             [sys.executable, "-P", "-m", "graphopt.runtime.launcher"],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=None if os.environ.get("GRAPHOPT_TASK_LOGS") else subprocess.DEVNULL,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
