@@ -39,7 +39,8 @@ class GraphFile:
         try:
             is_file = output.suffix in suffixes and not output.is_dir()
             path = output if is_file else output / self.name
-            if path.exists() and any(path.samefile(source) for source in self.inputs):
+            real = Path(os.path.realpath(path))  # "new/../model.pb" does not exist yet
+            if real.exists() and any(real.samefile(file) for file in self.inputs if file.exists()):
                 raise OutputError(f"output: {path} is an input of this run; choose another place")
             if path.is_dir():
                 raise OutputError(f"output: {path} is a folder")

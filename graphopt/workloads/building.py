@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from graphopt.config.workloads import WorkloadConfig
 from graphopt.formats.files import GraphFile
-from graphopt.workloads.workload import Call, Target, Workload
+from graphopt.workloads.assembly import assemble
+from graphopt.workloads.discovery import element
+from graphopt.workloads.workload import Feed, Target, Workload
 
 v1 = tf.compat.v1
 
@@ -23,25 +25,36 @@ def distributed_graph(config: WorkloadConfig, target: Target) -> Iterator[None]:
 
 
 def finish(
-    config: WorkloadConfig, fetches: list[Any], batch: Callable[[int], Mapping[Any, Any]]
+    config: WorkloadConfig,
+    target: Target,
+    fetches: list[Any],
+    batch: Callable[[int], Mapping[Any, Any]] | None,
+    synthetic: bool = True,
 ) -> Workload:
     """Adds initialisers and a saver to the default graph, and exports it."""
-    init = v1.global_variables_initializer()
-    local_init = tf.group(v1.local_variables_initializer(), v1.tables_initializer())
-    v1.add_to_collection(v1.GraphKeys.INIT_OP, init)
-    v1.add_to_collection(v1.GraphKeys.LOCAL_INIT_OP, local_init)
-    saver = v1.train.Saver(sharded=True)
+    graph = v1.get_default_graph()
+    if not graph.finalized:
+        v1.add_to_collection(v1.GraphKeys.INIT_OP, v1.global_variables_initializer())
+        local_init = tf.group(v1.local_variables_initializer(), v1.tables_initializer())
+        v1.add_to_collection(v1.GraphKeys.LOCAL_INIT_OP, local_init)
+    savers = v1.get_collection(v1.GraphKeys.SAVERS)
+    if not savers and not graph.finalized and v1.global_variables():
+        savers = [v1.train.Saver(sharded=True)]
+    proto = v1.train.export_meta_graph(saver_def=savers[0].saver_def if savers else None)
+    names = [getattr(fetch, "name", fetch) for fetch in fetches]
+    named_batch = None if batch is None else lambda step: _by_name(batch(step), graph)
+    form = GraphFile(f"{config.name}.meta")
+    return assemble(config, target, graph, proto, form, names, named_batch, synthetic)
 
-    def named_batch(step: int) -> dict[str, Any]:
-        return {tensor.name: value for tensor, value in batch(step).items()}
 
-    return Workload(
-        name=config.name,
-        graph=saver.export_meta_graph(),
-        fetches=tuple(fetch.name for fetch in fetches),
-        feeds=tuple(named_batch(0)),
-        setup=(Call((init.name,)), Call((local_init.name,))),
-        batch=named_batch,
-        synthetic=True,
-        form=GraphFile(f"{config.name}.meta"),
-    )
+def _by_name(feed_dict: Mapping[Any, Any], graph: Any) -> Feed:
+    """A `feed_dict`, with its sparse tensors taken apart and its keys as tensor names."""
+    feed = {}
+    for key, value in feed_dict.items():
+        if isinstance(key, tf.SparseTensor):
+            parts = (key.indices, key.values, key.dense_shape)
+            feed.update({part.name: array for part, array in zip(parts, value, strict=True)})
+        else:
+            name = str(getattr(key, "name", key))
+            feed[element(graph, name if ":" in name else f"{name}:0", "a batch").name] = value
+    return feed

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphopt.config.workloads import ModelConfig
+from graphopt.workloads.synthetic import zipf_ids
 from graphopt.workloads.workload import Target
 
 v1 = tf.compat.v1
@@ -18,7 +19,6 @@ CRITEO_ROWS = (
     *(27, 14992, 100000, 10, 5652, 2173, 4, 100000, 18, 15, 100000, 105, 100000),
 )
 DENSE_FEATURES = 13
-ZIPF_EXPONENT = 1.2
 LEARNING_RATE = 0.01
 
 
@@ -31,10 +31,6 @@ def row_counts(config: ModelConfig, target: Target) -> list[int]:
 
 def partitioner(config: ModelConfig, target: Target) -> Any:
     return v1.fixed_size_partitioner(target.ps) if config.partitioned and target.ps > 1 else None
-
-
-def zipf_ids(rng: np.random.Generator, rows: Any, shape: Any) -> Any:
-    return (rng.zipf(ZIPF_EXPONENT, shape) - 1) % rows
 
 
 class Inputs:

@@ -18,4 +18,4 @@ def load(config: ModelConfig, target: Target) -> Workload:
         top = clicks.mlp(tf.concat([*embedded, inputs.dense], axis=1), config.hidden)
         loss = clicks.click_loss(inputs.labels, clicks.dense("logits", top, 1))
         optimizer = tf.compat.v1.train.AdagradOptimizer(clicks.LEARNING_RATE)
-        return finish(config, [optimizer.minimize(loss, name="train"), loss], inputs.batch)
+        return finish(config, target, [optimizer.minimize(loss, name="train"), loss], inputs.batch)

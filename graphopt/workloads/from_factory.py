@@ -1,0 +1,100 @@
+"""`workload=python`: a graph that the user's own function builds."""
+
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from graphopt.config.workloads import PythonConfig
+from graphopt.errors import GraphOptError, WorkloadError
+from graphopt.workloads.building import distributed_graph, finish
+from graphopt.workloads.workload import Target, Workload
+
+
+def load(config: PythonConfig, target: Target) -> Workload:
+    name = config.factory or ""
+    factory = _find(name)
+    arguments = _arguments(factory, config, target)
+    with distributed_graph(config, target):
+        with _users_code(name):
+            built = factory(**arguments)
+        fetches, batch = _interpret(built, name)
+        # A factory may have made a graph of its own.
+        graphs = [fetch.graph for fetch in fetches if not isinstance(fetch, str)]
+        with (graphs[0] if graphs else tf.compat.v1.get_default_graph()).as_default():
+            return finish(config, target, fetches, batch, synthetic=False)
+
+
+def _find(name: str) -> Any:
+    source, _, attribute = name.rpartition(":")
+    file = Path(source).expanduser().absolute() if source.endswith(".py") else None
+    if file and not file.is_file():
+        raise WorkloadError(f"workload.factory: there is no file {source}")
+    # As `python file.py` and `python -m module` do, so that the model's own imports work.
+    folder = str(file.parent if file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    with _users_code(name):
+        names = runpy.run_path(str(file)) if file else vars(import_module(source))
+    if not callable(names.get(attribute)):
+        raise WorkloadError(f"workload.factory: {source} has no function {attribute!r}")
+    return names[attribute]
+
+
+def _arguments(factory: Any, config: PythonConfig, target: Target) -> dict[str, Any]:
+    signature = inspect.signature(factory)
+    offered = {"ps": target.ps, "gpus": target.gpus, "streams": target.streams}
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    arguments.update(config.args)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise WorkloadError(f"workload.args do not fit {config.factory}: {error}") from error
+    return arguments
+
+
+def _interpret(built: Any, name: str) -> tuple[list[Any], Callable[[int], Any] | None]:
+    """Splits what a factory returned into its fetches and its batch function."""
+    items = [item for item in tf.nest.flatten(built) if item is not None]
+    functions = [item for item in items if callable(item)]
+    fetches = [item for item in items if not callable(item)]
+    fetches = tf.nest.flatten(fetches, expand_composites=True)
+    wrong = functions[1:] + [
+        item
+        for item in fetches
+        if not isinstance(item, str | tf.Operation) and not tf.is_symbolic_tensor(item)
+    ]
+    if wrong:
+        raise WorkloadError(
+            f"{name} must return a step's ops and tensors, and at most one batch function, "
+            f"not a {type(wrong[0]).__name__}"
+        )
+
+    def batch(step: int) -> dict[Any, Any]:
+        with _users_code(f"the batch function of {name}"):
+            return dict(functions[0](step))
+
+    return fetches, batch if functions else None
+
+
+@contextmanager
+def _users_code(name: str) -> Iterator[None]:
+    """Reports a failure in the user's code by its last line there."""
+    try:
+        yield
+    except GraphOptError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        libraries = (sys.prefix, sys.base_prefix, "<", __file__)
+        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        cause = str(error).strip().partition("\n")[0]
+        raise WorkloadError(f"{name} failed{where}: {type(error).__name__}: {cause}") from error

@@ -1,0 +1,40 @@
+import pytest
+import tensorflow as tf
+
+from graphopt.config.loading import load_run_config
+from graphopt.runtime.local import LocalCluster
+from graphopt.workloads import Target, load_workload
+
+
+@pytest.fixture
+def load():
+    def load(name, *settings, **target):
+        words = [word if word.startswith("+") else f"workload.{word}" for word in settings]
+        config = load_run_config([f"workload={name}", *words])
+        return load_workload(config.workload, Target(**target))
+
+    return load
+
+
+@pytest.fixture(scope="package")
+def two_ps():
+    with LocalCluster({"ps": 2, "worker": 1}) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def started(two_ps):
+    """Opens an initialised session on a workload."""
+    sessions = []
+
+    def start(workload):
+        with tf.Graph().as_default():
+            tf.graph_util.import_graph_def(workload.graph_def, name="")
+            config = tf.compat.v1.ConfigProto(isolate_session_state=True, allow_soft_placement=True)
+            sessions.append(tf.compat.v1.Session(two_ps.target, config=config))
+        workload.initialize(sessions[-1])
+        return sessions[-1]
+
+    yield start
+    for session in sessions:
+        session.close()
