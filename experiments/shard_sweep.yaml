@@ -1,7 +1,4 @@
-# Into how many row ranges to split the large tables of a model that keeps them whole.
-workload:
-  partitioned: false
-
+# Into how many row ranges to split the large tables, over four ps tasks.
 cluster:
   ps: 4
 

@@ -11,6 +11,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -51,12 +52,19 @@ class Composer:
     def compose(self, words: Sequence[str] | None = None, sweep: bool = False) -> DictConfig:
         """The config, Hydra's own node included. With `sweep`, swept keys keep their defaults."""
         chosen = list(self.words if words is None else words)
-        for word in () if sweep else chosen:
-            if parse_override(word).is_sweep_override():
-                raise ConfigError(f"{word} is a sweep: add -m, or write a list as [a,b]")
+        if not sweep:
+            refuse_sweeps(chosen)
         mode = RunMode.MULTIRUN if sweep else RunMode.RUN
         with hydra_errors():
-            return self.hydra.compose_config(CONFIG_NAME, chosen, mode)
+            composed = self.hydra.compose_config(CONFIG_NAME, chosen, mode)
+        HydraConfig.instance().set_config(composed)  # for values such as ${hydra:runtime.cwd}
+        return composed
+
+
+def refuse_sweeps(words: Sequence[str]) -> None:
+    for word in words:
+        if parse_override(word).is_sweep_override():
+            raise ConfigError(f"{word} is a sweep: add -m, or write a list as [a,b]")
 
 
 def _for_hydra(word: Override) -> str | None:
