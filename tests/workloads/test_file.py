@@ -168,12 +168,12 @@ def test_ambiguous_ops_are_listed(load, tmp_path):
 
 def test_a_step_that_would_wait_for_ever_can_only_be_rewritten(load, tmp_path):
     with tf.Graph().as_default() as graph:
-        tf.identity(tf.queue.FIFOQueue(1, tf.float32, [()]).dequeue(name="next"), "out")
+        tf.identity(tf.queue.FIFOQueue(1, tf.float32).dequeue(name="next"), "out")
     words = saved(tmp_path / "a.pb", graph.as_graph_def()), "fetches=[out:0]"
     with pytest.raises(WorkloadError, match=r"next .* waits for input"):
         load("file", *words)
     assert load("file", *words, runs=False).fetches == ("out:0",)
-    np.savez(tmp_path / "b.npz", next=np.float32([1, 2]))
+    np.savez(tmp_path / "b.npz", **{"next@0": 1.0, "next@1": 2.0})
     assert load("file", *words, f"batches='{tmp_path}/b.npz'").batch(1) == {"next:0": 2}
 
 
