@@ -16,6 +16,7 @@ from graphopt.config.schema import redact
 from graphopt.errors import ConfigError
 
 MAX_POINTS = 10_000
+_UNNAMED = ("output", "tracking.")  # keys that say nothing about a result
 _TRIES = 50  # points searched for a valid one before a sweep is refused
 
 
@@ -33,6 +34,9 @@ class Space:
         parsed = map(parse_override, [*words, *composed.hydra.overrides.task])
         last = {word.key_or_group: word for word in parsed}  # the command line beats a file
         swept = {key: _choices(word) for key, word in last.items() if word.is_sweep_override()}
+        for word in last.values():
+            if word.is_interval_sweep() and "BasicSweeper" in sweeper._target_:
+                raise ConfigError(f"{word.input_line} needs a search: add hydra/sweeper=optuna")
         fixed = {key: str(word.input_line) for key, word in last.items() if key not in swept}
         return cls(fixed, swept, sweeper.get("n_trials") or math.prod(map(len, swept.values())))
 
@@ -113,5 +117,5 @@ def point_name(values: Mapping[str, str]) -> str:
 def run_name(config: RunConfig, words: Iterable[str]) -> str:
     """The workload, and the first few things that were changed."""
     values = readable(words).items()
-    shown = [(k, v) for k, v in values if k not in ("workload", "output") and "tracking." not in k]
+    shown = [(k, v) for k, v in values if k != "workload" and not k.startswith(_UNNAMED)]
     return f"{config.workload.name} {point_name(dict(shown[:3]))}".strip()
