@@ -1,12 +1,13 @@
 """`workload=python`: a graph that the user's own function builds."""
 
 import inspect
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,20 @@ def _find(name: str) -> Any:
     if folder not in sys.path:
         sys.path.insert(0, folder)
     with _users_code(name):
-        names = runpy.run_path(str(file)) if file else vars(import_module(source))
+        names = vars(_import_file(file) if file else import_module(source))
     if not callable(names.get(attribute)):
         raise WorkloadError(f"workload.factory: {source} has no function {attribute!r}")
     return names[attribute]
+
+
+def _import_file(file: Path) -> Any:
+    # AutoGraph needs the module in sys.modules, where its own name could hide another module.
+    loader = SourceFileLoader(f"graphopt_factory_{file.stem.replace('.', '_')}", str(file))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 def _arguments(factory: Any, config: PythonConfig, target: Target) -> dict[str, Any]:
