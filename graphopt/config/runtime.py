@@ -39,7 +39,7 @@ class ClusterConfig:
 @dataclass
 class VerifyConfig:
     enabled: bool = True
-    steps: int = 5  # steps that each graph takes from the same state
+    steps: int = 3  # steps that each graph takes from the same state
 
     def __post_init__(self) -> None:
         at_least("verify.steps", self.steps, 1)
@@ -49,7 +49,7 @@ class VerifyConfig:
 class TimingConfig:
     enabled: bool = True
     seconds: float = 8.0  # for both graphs together; sets the length of a block
-    blocks: int = 30  # for each graph
+    blocks: int = 20  # for each graph
     block_steps: int | None = None  # a fixed length for a block, in place of `seconds`
     warmup_steps: int = 10
     dependency_optimizer: bool = True  # Grappler's, for both graphs

@@ -21,6 +21,10 @@ class Cluster:
         return {job: len(addresses) for job, addresses in self.spec.items()}
 
     @property
+    def summary(self) -> str:
+        return ", ".join(f"{count} {job}" for job, count in self.shape.items())
+
+    @property
     def tasks(self) -> list[Task]:
         return [Task(job, number) for job, count in self.shape.items() for number in range(count)]
 
@@ -37,3 +41,8 @@ class Cluster:
 
     def describe(self, task: Task) -> str:
         return f"{task} at {self.address(task)}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)

@@ -28,6 +28,7 @@ def start_launcher() -> socket.socket:
     """
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux; use cluster=remote or mode=optimize")
+    _keep_loopback_from_proxies()
     ours, theirs = socket.socketpair()
     with theirs:
         launcher = subprocess.Popen(
@@ -41,6 +42,13 @@ def start_launcher() -> socket.socket:
     atexit.register(launcher.wait)
     atexit.register(ours.shutdown, socket.SHUT_RDWR)
     return ours
+
+
+def _keep_loopback_from_proxies() -> None:
+    """gRPC would send even the local tasks' traffic to a proxy that the environment names."""
+    if os.environ.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:
+        exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
+        os.environ["no_grpc_proxy"] = f"127.0.0.1,{exempt}".rstrip(",")  # noqa: SIM112
 
 
 class _TaskProcess:
@@ -112,8 +120,7 @@ class LocalCluster(Cluster):
     def start(self, *tasks: Task) -> None:
         """Starts tasks, or starts them again after `kill`, and waits until they serve."""
         for task in tasks:
-            gpus = 0 if task.job == "ps" else self._gpus
-            self._processes[task] = _TaskProcess([self.spec, task, gpus, self._streams])
+            self._processes[task] = _TaskProcess([self.spec, task, self._gpus, self._streams])
         deadline = time.monotonic() + self._timeout_s
         for task in tasks:
             answer = self._processes[task].answer(deadline - time.monotonic())

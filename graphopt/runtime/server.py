@@ -9,14 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.errors import ClusterError
-from graphopt.runtime.cluster import Cluster, Task
+from graphopt.runtime.cluster import Cluster, Task, split_address
 
 
 def start_server(
     cluster: Cluster, task: Task, gpus: int = 0, streams: int = 1, loopback: bool = False
 ) -> Any:
     """Serves `task` until the process ends, with `streams` logical devices for each GPU."""
-    config = _device_config(gpus, streams)
+    config = _device_config(0 if task.job == "ps" else gpus, streams)
     try:
         server = tf.distribute.Server(
             cluster.spec, task.job, task.number, protocol="grpc", config=config, start=False
@@ -24,14 +24,18 @@ def start_server(
     except tf.errors.UnknownError:
         raise ClusterError(f"cannot serve {cluster.describe(task)}: the port is taken") from None
     if loopback:
-        _confine_to_loopback(int(cluster.address(task).rpartition(":")[2]))
+        _confine_to_loopback(split_address(cluster.address(task))[1])
     server.start()
     return server
 
 
+def gpus_present() -> int:
+    return len(tf.config.list_physical_devices("GPU"))
+
+
 def _device_config(gpus: int, streams: int) -> Any:
     """Logical GPUs, or without a GPU their stand-ins: CPU:1 for GPU:0, CPU:2 for GPU:1..."""
-    present = len(tf.config.list_physical_devices("GPU")) if gpus else 0
+    present = gpus_present() if gpus else 0
     if not present:
         return tf.compat.v1.ConfigProto(device_count={"CPU": 1 + gpus * streams, "GPU": 0})
     if present < gpus:

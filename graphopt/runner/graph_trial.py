@@ -1,0 +1,130 @@
+"""The trial of a workload that is a graph, run through sessions."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphopt.api import optimize_graph
+from graphopt.config.run import RunConfig
+from graphopt.errors import ConfigError
+from graphopt.report import GraphStats
+from graphopt.results import Measurement, RunResult
+from graphopt.runner.trial import Contestants
+from graphopt.runtime import devices, staging
+from graphopt.runtime.devices import Needs
+from graphopt.runtime.session import Program, open_session
+from graphopt.runtime.stepper import Opener, Tensors
+from graphopt.runtime.variables import Layouts, stored_bytes
+from graphopt.runtime.watchdog import Watchdog
+from graphopt.workloads import Workload
+
+# Batches are made before any timing and then cycled through, up to this number and size.
+_BATCHES = 64
+_BATCH_BYTES = 1 << 28
+_COPIES_TO_VERIFY = 4  # of the variables, that verification holds at once
+
+
+class GraphTrial:
+    def __init__(self, workload: Workload, config: RunConfig) -> None:
+        self._workload, self._config = workload, config
+        self._kept = [*workload.fetches, *workload.setup_ops]
+        self._result = optimize_graph(workload.graph, self._kept, workload.feeds, config=config)
+        self._proto = self._result.meta_graph_def or self._result.graph_def
+        self._batches: Sequence[Tensors] = ()
+
+    def outline(self) -> RunResult:
+        workload, report = self._workload, self._result.report
+        serialized = self._proto.SerializeToString(deterministic=True)
+        return RunResult(
+            workload=workload.name,
+            tensorflow_version=tf.__version__,
+            input_hash=_digest(workload.graph.SerializeToString(deterministic=True)),
+            optimized_hash=_digest(serialized),
+            optimized_graph=serialized,
+            optimized_suffix=".meta" if self._result.meta_graph_def else ".pb",
+            report=report,
+            baseline=_estimate(workload.graph_def, report.before, {}),
+            optimized=_estimate(self._result.graph_def, report.after, report.layouts),
+            synthetic_feeds=workload.synthetic,
+        )
+
+    def needs(self) -> Needs:
+        stock, optimized = self._workload.graph_def, self._result.graph_def
+        for graph_def in (stock, optimized):
+            staging.refuse_file_writes(graph_def, self._kept)
+        needs = devices.needs_of(
+            stock, optimized, self._config.cluster, self._result.streams_per_gpu
+        )
+        if self._config.verify.enabled:
+            _check_memory(sum(stored_bytes(stock, {}, needs.workers[0]).values()))
+        self._batches = _make_batches(self._workload, max(_BATCHES, self._config.verify.steps))
+        return needs
+
+    def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
+        stock = staging.copy_of(self._workload.graph_def)
+        optimized = staging.copy_of(self._result.graph_def)
+        logical_gpus = devices.gpus_named(optimized)
+        if (devices.gpus_named(stock) - 1) * needs.streams < logical_gpus:  # else it has streams
+            devices.spread_gpus(stock, needs.streams)
+        present = watchdog.list_devices()
+        emulated = devices.check_devices(watchdog.cluster, needs, present, logical_gpus)
+
+        def opener(name: str, graph_def: Any, layouts: Layouts) -> Opener:
+            on_gpus = [node for node in graph_def.node if devices.follows_gpu_request(node)]
+            if emulated:
+                devices.emulate_gpus(graph_def)
+            staging.seed_random_ops(graph_def)
+            program = Program(
+                name,
+                graph_def,
+                setup=[(call.fetches, call.feed) for call in self._workload.setup],
+                fetches=self._workload.fetches,
+                batches=self._batches,
+                layouts=layouts,
+                on_gpus={node.name: node.device for node in on_gpus},
+                dependency_optimizer=self._config.timing.dependency_optimizer,
+            )
+            return partial(open_session, program, needs.workers, watchdog)
+
+        return Contestants(
+            opener("stock", stock, {}),
+            opener("optimized", optimized, self._result.report.layouts),
+            emulated,
+        )
+
+    def write(self, output: Path) -> Path:
+        return self._workload.form.write(self._proto, output)
+
+
+def _estimate(graph_def: Any, stats: GraphStats, layouts: Layouts) -> Measurement:
+    stored = stored_bytes(graph_def, layouts, devices.main_worker(graph_def))
+    return Measurement(stats.nodes, stats.control_edges, stats.transfers, stored_bytes=stored)
+
+
+def _make_batches(workload: Workload, most: int) -> list[Tensors]:
+    batches: list[Tensors] = []
+    size = 0
+    while len(batches) < most and size < _BATCH_BYTES:
+        batches.append(workload.batch(len(batches)))
+        size += sum(np.asarray(value).nbytes for value in batches[-1].values())
+    return batches
+
+
+def _check_memory(state_bytes: int) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if state_bytes * _COPIES_TO_VERIFY > memory:
+        raise ConfigError(
+            f"verifying {state_bytes / 1e9:.1f} GB of variables takes {_COPIES_TO_VERIFY} times "
+            f"as much memory, and this machine has {memory / 1e9:.0f} GB. Verify a smaller "
+            "version of the model, and run this one with verify.enabled=false"
+        )
+
+
+def _digest(serialized: bytes) -> str:
+    return hashlib.sha256(serialized).hexdigest()[:16]

@@ -1,0 +1,148 @@
+"""Takes a workload through the stages of a run, and keeps what the next run can use again."""
+
+from collections import Counter
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from graphopt.config.run import RunConfig
+from graphopt.config.runtime import ClusterConfig
+from graphopt.errors import OutputError, VerificationError, WorkloadError
+from graphopt.results import Measurement, Progress, RunResult, UnwrittenOutput, no_progress
+from graphopt.runner.graph_trial import GraphTrial
+from graphopt.runner.trial import Trial
+from graphopt.runtime.cluster import Cluster
+from graphopt.runtime.devices import Needs, check_tasks
+from graphopt.runtime.health import wait_for_tasks
+from graphopt.runtime.local import LocalCluster, start_launcher
+from graphopt.runtime.remote import find_cluster
+from graphopt.runtime.stepper import Stepper
+from graphopt.runtime.timing import time_in_turn
+from graphopt.runtime.verify import verify
+from graphopt.runtime.watchdog import Watchdog
+from graphopt.workloads import Target, Workload, load_workload
+
+
+class Runner:
+    """`with Runner() as runner: runner.run(config)`, as often as a sweep has points.
+
+    Runs share the built workload and the local cluster for as long as those fit, but no state.
+    """
+
+    def __init__(self) -> None:
+        self._workload: tuple[object, Workload] | None = None  # each with what it was made for
+        self._local: tuple[object, LocalCluster] | None = None
+        self._tasks = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_cluster()
+
+    def run(self, config: RunConfig, progress: Progress = no_progress) -> RunResult:
+        """Raises GraphOptError if the run fails. The runner can then still be used."""
+        runs, remote = config.mode == "benchmark", None
+        if runs and config.cluster.kind == "remote":
+            remote, _ = find_cluster(config.cluster)
+        elif runs:
+            start_launcher()  # it imports TensorFlow while the workload is built
+        progress("load", 0, None)
+        workload = self._load(config, remote)
+        if config.output:
+            workload.form.destination(Path(config.output))
+        progress("optimize", 0, None)
+        trial: Trial = GraphTrial(workload, config)
+        result = trial.outline()
+        if runs:
+            needs = trial.needs()
+            progress("start the cluster", 0, None)
+            try:
+                cluster = remote or self._local_cluster(needs, config.cluster)
+                result = _measure(trial, result, needs, cluster, config, progress)
+            except (VerificationError, WorkloadError):
+                raise
+            except BaseException:  # a task may be lost, or still busy with a step
+                self._stop_cluster()
+                raise
+        if config.output:
+            try:
+                result = replace(result, output=str(trial.write(Path(config.output))))
+            except OutputError as error:
+                raise UnwrittenOutput(str(error), result) from None
+        return result
+
+    def _load(self, config: RunConfig, remote: Cluster | None) -> Workload:
+        streams = config.passes.assign_streams
+        target = Target(
+            ps=remote.shape.get("ps", 1) if remote else config.cluster.ps,
+            gpus=config.cluster.gpus or 0,
+            streams=streams.num_streams,
+            runs=config.mode == "benchmark",
+        )
+        key = (deepcopy(config.workload), target)
+        if self._workload is None or self._workload[0] != key:
+            self._workload = key, load_workload(config.workload, target)
+        return self._workload[1]
+
+    def _local_cluster(self, needs: Needs, config: ClusterConfig) -> Cluster:
+        key = (needs.jobs, needs.gpus, needs.streams)  # a task's devices are set when it starts
+        if self._local is None or self._local[0] != key:
+            self._stop_cluster()
+            self._local = key, self._tasks.enter_context(LocalCluster(*key, config.timeout_s))
+        return self._local[1]
+
+    def _stop_cluster(self) -> None:
+        self._local = None
+        self._tasks.close()
+
+
+def _measure(
+    trial: Trial,
+    outline: RunResult,
+    needs: Needs,
+    cluster: Cluster,
+    config: RunConfig,
+    progress: Progress,
+) -> RunResult:
+    check_tasks(cluster, needs)
+    wait_for_tasks(cluster, needs.tasks, config.cluster.timeout_s)
+    watchdog = Watchdog(cluster, needs.tasks, needs.workers[0], config.cluster.timeout_s)
+    contestants = trial.stage(needs, watchdog)
+    verification = speedup = None
+    progress("initialise", 0, None)
+    with contestants.stock() as stock, contestants.optimized() as optimized:
+        if config.verify.enabled:
+            steps, cast = config.verify.steps, _wire_type(config)
+            verification = verify(stock, optimized, contestants.stock, steps, cast, progress)
+        else:
+            stock.step(0)  # the first step is timed apart
+            optimized.step(0)
+        progress("count transfers", 0, None)
+        before = _observe(stock, outline.baseline, config)
+        after = _observe(optimized, outline.optimized, config)
+        if config.timing.enabled:
+            *times, speedup = time_in_turn(stock, optimized, config.timing, watchdog, progress)
+            before, after = replace(before, times=times[0]), replace(after, times=times[1])
+    return replace(
+        outline,
+        baseline=before,
+        optimized=after,
+        cluster=dict(Counter(task.job for task in needs.tasks)),
+        verification=verification,
+        speedup=speedup,
+        emulated_gpus=contestants.emulated_gpus,
+    )
+
+
+def _observe(stepper: Stepper, estimate: Measurement, config: RunConfig) -> Measurement:
+    seen = stepper.observe(config.timing.trace)
+    return replace(estimate, transfers=seen.transfers, counted=True, trace=seen.trace)
+
+
+def _wire_type(config: RunConfig) -> str | None:
+    """The lossy type that the user asked for, if the pass that applies it is on."""
+    packs = "fuse_transfers" in dict(config.enabled_passes())
+    return config.passes.fuse_transfers.cast if packs else None

@@ -1,0 +1,29 @@
+"""A stock step and its optimized version, as the runner sees them."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from graphopt.results import RunResult
+from graphopt.runtime.devices import Needs
+from graphopt.runtime.stepper import Opener
+from graphopt.runtime.watchdog import Watchdog
+
+
+class Contestants(NamedTuple):
+    stock: Opener
+    optimized: Opener
+    emulated_gpus: bool
+
+
+class Trial(Protocol):
+    def outline(self) -> RunResult:
+        """What is known without a cluster. The runner fills in what it measures."""
+
+    def needs(self) -> Needs:
+        """Raises any mistake that would keep the steps from running. No cluster is up yet."""
+
+    def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
+        """Fits both steps to the watchdog's cluster, whose tasks are up."""
+
+    def write(self, output: Path) -> Path:
+        """Writes the optimized step, all or nothing."""

@@ -1,0 +1,159 @@
+"""Steps a graph in a session of its own."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client import timeline
+
+from graphopt.runtime.cluster import Task
+from graphopt.runtime.devices import check_placement
+from graphopt.runtime.staging import worker_copy
+from graphopt.runtime.stepper import Observation, Stepper, Tensors
+from graphopt.runtime.traffic import transfers_in
+from graphopt.runtime.variables import Layouts, State, as_array
+from graphopt.runtime.watchdog import Watchdog
+
+v1 = tf.compat.v1
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph, and what to do with it."""
+
+    name: str  # "stock" or "optimized"
+    graph_def: Any
+    setup: Sequence[tuple[Sequence[str], Tensors]]  # the fetches and feed of each call
+    fetches: Sequence[str]
+    batches: Sequence[Tensors]  # taken in turn, over and over
+    layouts: Layouts
+    on_gpus: dict[str, str]  # the device of each node that should run on a logical GPU
+    dependency_optimizer: bool
+
+
+@contextmanager
+def open_session(
+    program: Program, workers: Sequence[Task], watchdog: Watchdog
+) -> Iterator[Stepper]:
+    """An initialised stepper, with a copy of the graph for each of `workers`.
+
+    The copies live in one session because only then can they share variables with one another
+    and not with a live job: TensorFlow isolates state by session, or not at all.
+    """
+    graph, prefixes = tf.Graph(), [""]
+    with graph.as_default():
+        tf.import_graph_def(program.graph_def, name="")
+        for worker in workers[1:]:
+            scope = graph.unique_name(f"graphopt_worker_{worker.number}", mark_as_used=False)
+            tf.import_graph_def(worker_copy(program.graph_def, workers[0], worker), name=scope)
+            prefixes.append(f"{scope}/")
+    state = State(graph, program.graph_def, program.layouts)
+    config = watchdog.session_config()
+    if not program.dependency_optimizer:
+        rewrites = config.graph_options.rewrite_options
+        rewrites.dependency_optimization = rewrites.OFF
+    session = v1.Session(watchdog.cluster.target_of(watchdog.client), graph, config)
+    stepper = _SessionStepper(program, session, state, prefixes, watchdog)
+    try:
+        stepper.initialize()
+        yield stepper
+    finally:
+        watchdog.close(session)
+
+
+class _SessionStepper:
+    def __init__(
+        self, program: Program, session: Any, state: State, prefixes: list[str], watchdog: Watchdog
+    ) -> None:
+        self._program, self._session, self._state = program, session, state
+        self._prefixes, self._watchdog = prefixes, watchdog
+        self._outputs, self._targets = _outputs_and_targets(session.graph, program.fetches)
+        self._feeds = list(program.batches[0])
+        self._batches = [
+            [_typed(session.graph, name, batch[name]) for name in self._feeds]
+            for batch in program.batches
+        ]
+        self._callables: dict[int, Callable[..., list[Any]]] = {}
+        self.workers: Sequence[Callable[[int], object]] = [
+            partial(self._step, worker) for worker in range(len(prefixes))
+        ]
+        self.first_step_s = 0.0
+
+    def initialize(self) -> None:
+        for prefix in reversed(self._prefixes):  # a worker may have state of its own
+            for fetches, feed in self._program.setup:
+                targets = [prefix + name.partition(":")[0] for name in fetches]
+                self._run("setting up", targets, {prefix + name: feed[name] for name in feed})
+
+    def step(self, number: int) -> Tensors:
+        start = time.perf_counter()
+        values = self._watchdog.call(self._doing("a step of"), partial(self._step, 0, number))
+        self.first_step_s = self.first_step_s or time.perf_counter() - start
+        return dict(zip(self._outputs, map(as_array, values), strict=True))
+
+    def get_state(self) -> Tensors:
+        return self._state.get(partial(self._run, "reading the variables of"))
+
+    def set_state(self, state: Tensors) -> None:
+        self._state.set(partial(self._run, "writing the variables of"), state)
+
+    def observe(self, trace: bool) -> Observation:
+        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True)
+        fetches = [*self._outputs, *self._targets]
+        feed = dict(zip(self._feeds, self._batches[0], strict=True))
+        if trace:
+            self._run("a step of", fetches, feed)  # or the trace would show kernels being made
+        metadata = v1.RunMetadata()
+        self._run("a step of", fetches, feed, options, metadata)
+        check_placement(self._program.on_gpus, metadata.partition_graphs, self._watchdog.client)
+        if not trace:
+            return Observation(transfers_in(metadata), None)
+        chrome = timeline.Timeline(metadata.step_stats).generate_chrome_trace_format(False)
+        return Observation(transfers_in(metadata), chrome)
+
+    def _step(self, worker: int, number: int) -> list[Any]:
+        """`Session.run` would add Python work for each feed and fetch to every step's time."""
+        if worker not in self._callables:
+            prefix = self._prefixes[worker]
+            options = config_pb2.CallableOptions(
+                feed=[prefix + name for name in self._feeds],
+                fetch=[prefix + name for name in self._outputs],
+                target=[prefix + name for name in self._targets],
+            )
+            self._callables[worker] = self._session._make_callable_from_options(options)
+        apart = worker * len(self._batches) // len(self._prefixes)  # each has batches of its own
+        return self._callables[worker](*self._batches[(number + apart) % len(self._batches)])
+
+    def _run(self, what: str, fetches: Any, *arguments: Any) -> Any:
+        if not fetches:
+            return fetches
+        run = partial(self._session.run, fetches, *arguments)
+        return self._watchdog.call(self._doing(what), run)
+
+    def _doing(self, what: str) -> str:
+        return f"{what} the {self._program.name} graph"
+
+
+def _outputs_and_targets(graph: Any, fetches: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A bare name that stands for a plain value is fetched as one, so that it gets verified."""
+    outputs, targets = {}, {}
+    for name in fetches:
+        found = graph.as_graph_element(name)
+        if isinstance(found, tf.Operation) and len(found.outputs) == 1:
+            dtype = found.outputs[0].dtype
+            found = found.outputs[0] if dtype == dtype.base_dtype else found
+        if isinstance(found, tf.Operation) or not found.dtype.is_numpy_compatible:
+            targets[name.partition(":")[0]] = True
+        else:
+            outputs[found.name] = True
+    return list(outputs), list(targets)
+
+
+def _typed(graph: Any, name: str, value: Any) -> Any:
+    return np.asarray(value, graph.get_tensor_by_name(name).dtype.as_numpy_dtype, order="C")

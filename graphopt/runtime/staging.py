@@ -1,0 +1,107 @@
+"""Readies a graph for a benchmark. Both graphs get the same treatment, and no output shows it."""
+
+import functools
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from graphopt.errors import WorkloadError
+from graphopt.runtime.cluster import Task
+from graphopt.runtime.devices import all_nodes, move_nodes, parse
+from graphopt.runtime.variables import REF_VARIABLES
+
+_WRITES_FILES = {
+    "Save",
+    "SaveV2",
+    "SaveSlices",
+    "MergeV2Checkpoints",
+    "WriteFile",
+    "SaveDataset",
+    "SaveDatasetV2",
+    "DatasetToTFRecord",
+    "CreateSummaryFileWriter",
+    "CreateSummaryDbWriter",
+}
+_SEEDS = ("seed", "seed2")
+
+
+def copy_of(proto: Any) -> Any:
+    copy = type(proto)()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def refuse_file_writes(graph_def: Any, fetches: Sequence[str]) -> None:
+    """A benchmark's state must never reach the user's checkpoints or logs."""
+    nodes = {node.name: node for node in graph_def.node}
+    bodies = {function.signature.name: function for function in graph_def.library.function}
+    pending = [(nodes.pop(name), True) for name in set(map(_node_name, fetches)) & nodes.keys()]
+    while pending:
+        node, top_level = pending.pop()
+        if node.op in _WRITES_FILES:
+            raise WorkloadError(
+                f"the step or its set-up would run {node.name} ({node.op}), which writes files. "
+                "Leave it out of the fetches, or use mode=optimize"
+            )
+        if top_level:
+            inputs = set(map(_node_name, node.input))
+            pending += [(nodes.pop(name), True) for name in sorted(inputs) if name in nodes]
+        for name in (node.op, *(called.name for called in _functions_called(node))):
+            if name in bodies:
+                pending += [(inner, False) for inner in bodies.pop(name).node_def]
+
+
+def seed_random_ops(graph_def: Any) -> None:
+    """Gives each unseeded random op a seed that depends on its name alone, in place."""
+    for node in all_nodes(graph_def):
+        if _takes_seeds(node.op) and not any(node.attr[key].i for key in _SEEDS):
+            node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
+
+
+def worker_copy(graph_def: Any, first: Task, worker: Task) -> Any:
+    """The graph as `worker` would have built it. Imported under a prefix beside the original, it
+    shares the variables and tables on other tasks."""
+    copy = copy_of(graph_def)
+    for node in copy.node:
+        by_name = "use_node_name_sharing" in node.attr and node.attr["use_node_name_sharing"].b
+        if (node.op in REF_VARIABLES or by_name) and not node.attr["shared_name"].s:
+            node.attr["shared_name"].s = node.name.encode()
+        if not parse(node.device).job and "_class" not in node.attr:
+            node.device = parse(node.device).replace(job=worker.job).to_string()
+    move_nodes(
+        copy, lambda spec: spec.replace(task=worker.number) if spec.job == first.job else spec
+    )
+    if copy.library != graph_def.library:
+        _rename_functions(copy, f"_{worker.job}_{worker.number}")
+    return copy
+
+
+def _rename_functions(graph_def: Any, suffix: str) -> None:
+    names = {function.signature.name for function in graph_def.library.function}
+    for function in graph_def.library.function:
+        function.signature.name += suffix
+    graph_def.library.ClearField("gradient")
+    for node in all_nodes(graph_def):
+        if node.op in names:
+            node.op += suffix
+        for called in _functions_called(node):
+            if called.name in names:
+                called.name += suffix
+
+
+def _functions_called(node: Any) -> Iterator[Any]:
+    for attr in node.attr.values():
+        yield from [attr.func] if attr.HasField("func") else attr.list.func
+
+
+@functools.cache
+def _takes_seeds(op: str) -> bool:
+    """By the op's definition, since a graph may leave out attributes that have their default."""
+    from tensorflow.python.framework import op_def_registry
+
+    definition = op_def_registry.get(op)
+    return definition is not None and {attr.name for attr in definition.attr} >= {*_SEEDS}
+
+
+def _node_name(tensor: str) -> str:
+    return tensor.lstrip("^").partition(":")[0]

@@ -1,0 +1,151 @@
+"""Several hosts on one machine: network namespaces joined by a bridge, with no way out.
+
+It needs root and iproute2, and for delay vde-switch and vde-wirefilter.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+PORT = 2222
+_CLONE_NEWNET = 0x40000000
+
+# Processes are forked from one that has imported TensorFlow, which saves seconds for each.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["tensorflow"])
+
+
+def why_unavailable(delay=False):
+    for program in ["ip", *(["vde_switch", "wirefilter"] if delay else [])]:
+        if not shutil.which(program):
+            return f"{program} is not installed"
+    try:
+        with Network() as network:
+            network.add_host()
+    except subprocess.CalledProcessError as error:
+        return f"network namespaces cannot be made here: {error.stderr.strip()}"
+    return None
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    address: str
+
+    def ip(self, command):
+        _ip(f"-n {self.namespace} {command}")
+
+    def call(self, function, *arguments):
+        """Calls `function` in a new process on this host."""
+        with ProcessPoolExecutor(1, _PROCESSES, _enter, (self.namespace,)) as pool:
+            return pool.submit(function, *arguments).result()
+
+
+class Network:
+    def __enter__(self):
+        self._name = f"graphopt-{uuid.uuid4().hex[:8]}"
+        self._hosts = 0
+        with ExitStack() as self._cleanup:
+            self._switch = self._namespace("switch", "")
+            self._switch.ip("link add lan up type bridge")
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def add_host(self, delay_ms=0):
+        """`delay_ms` is added to each direction of the host's link."""
+        self._hosts += 1
+        number, port = self._hosts, f"port{self._hosts}"
+        host = self._namespace(number, f"10.0.0.{number}")
+        self._switch.ip(f"link add {port} up type veth peer name eth0 netns {host.namespace}")
+        host.ip(f"address add {host.address}/24 dev eth0")
+        host.ip("link set eth0 up")
+        host.ip("link set lo up")
+        bridge = self._delay_line(number, delay_ms) if delay_ms else "lan"
+        self._switch.ip(f"link set {port} master {bridge}")
+        return host
+
+    def start(self, host, function, *arguments):
+        """Calls `function` on `host`, in a process that stays until the network is closed."""
+        process = _PROCESSES.Process(target=_stay, args=(host.namespace, function, arguments))
+        process.start()
+        self._cleanup.callback(process.join)
+        self._cleanup.callback(process.kill)
+
+    def serve(self, ps, workers, delay_ms=0):
+        """A plain TensorFlow server on a host for each task. Returns each job's hosts."""
+        hosts = {
+            "ps": [self.add_host(delay_ms) for _ in range(ps)],
+            "worker": [self.add_host() for _ in range(workers)],
+        }
+        for job, members in hosts.items():
+            for number, host in enumerate(members):
+                self.start(host, plain_server, spec_of(hosts), job, number)
+        return hosts
+
+    def _namespace(self, suffix, address):
+        name = f"{self._name}-{suffix}"
+        _ip(f"netns add {name}")
+        self._cleanup.callback(_ip, f"netns delete {name}")
+        return Host(name, address)
+
+    def _delay_line(self, number, delay_ms):
+        """A bridge that reaches the LAN through wirefilter, since not every kernel has netem."""
+        bridge, near, far = f"slow{number}", f"near{number}", f"far{number}"
+        self._switch.ip(f"link add {bridge} up type bridge")
+        for tap, master in ((near, bridge), (far, "lan")):
+            self._switch.ip(f"tuntap add {tap} mode tap")
+            self._switch.ip(f"link set {tap} up master {master}")
+        socket = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "hub")
+        self._spawn("vde_switch", "--hub", "--tap", near, "--sock", socket)
+        deadline = time.monotonic() + 10
+        while not os.path.exists(f"{socket}/ctl") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._spawn("wirefilter", "-v", f"{socket}:tap://{far}", "-d", str(delay_ms))
+        return bridge
+
+    def _spawn(self, *command):
+        """Both programs end when their input does."""
+        inside = ["ip", "netns", "exec", self._switch.namespace, *command]
+        process = subprocess.Popen(inside, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        self._cleanup.enter_context(process)
+        self._cleanup.callback(process.kill)
+
+
+def spec_of(hosts):
+    return {job: [f"{host.address}:{PORT}" for host in members] for job, members in hosts.items()}
+
+
+def plain_server(spec, job, number):
+    import tensorflow as tf
+
+    return tf.distribute.Server(spec, job, number)
+
+
+def _ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True)
+
+
+def _enter(namespace):
+    with open(f"/run/netns/{namespace}") as handle:
+        if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
+    for proxy in ("grpc_proxy", "https_proxy", "http_proxy"):  # none can be reached from here
+        os.environ.pop(proxy, None)
+
+
+def _stay(namespace, function, arguments):
+    _enter(namespace)
+    _kept = function(*arguments)
+    multiprocessing.parent_process().join()
+    os._exit(0)
