@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -51,7 +52,7 @@ def open_store(config: RunConfig) -> Store | None:
     if not config.tracking.enabled:
         return None
     with terminal.progress_bar() as progress:
-        progress("opening the MLflow store", 0, None)
+        progress("open the MLflow store", 0, None)
         try:
             return Store.open(config.tracking, config.cluster.timeout_s)
         except OutputError as error:
@@ -65,7 +66,7 @@ def measure(config: RunConfig, record: Record, progress: Progress) -> RunResult:
     _quieten_libraries()
     if config.mode == "benchmark" and config.cluster.kind == "local":
         start_launcher()  # it imports TensorFlow while this process does
-    progress("loading TensorFlow", 0, None)
+    progress("import TensorFlow", 0, None)
     try:
         return _runner.get().run(config, progress)
     except UnwrittenOutput as error:
@@ -98,6 +99,7 @@ def _quieten_libraries() -> None:
     """TF_CPP_MIN_LOG_LEVEL=0 brings TensorFlow's logs back."""
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        warnings.filterwarnings("ignore", module=r"(tensorflow|keras|tf_keras)\.")
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).addFilter(_is_error)
     for name in ("matplotlib.font_manager", "optuna.storages._in_memory"):
