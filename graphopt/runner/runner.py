@@ -32,8 +32,9 @@ class Runner:
     """
 
     def __init__(self) -> None:
-        self._workload: tuple[object, Workload] | None = None  # each with what it was made for
-        self._local: tuple[object, LocalCluster] | None = None
+        self.workload: Workload | None = None  # the last run's
+        self._loaded_for: object = None
+        self._local: tuple[object, LocalCluster] | None = None  # with what it was started for
         self._tasks = ExitStack()
 
     def __enter__(self) -> Self:
@@ -83,9 +84,9 @@ class Runner:
             runs=config.mode == "benchmark",
         )
         key = (deepcopy(config.workload), target)
-        if self._workload is None or self._workload[0] != key:
-            self._workload = key, load_workload(config.workload, target)
-        return self._workload[1]
+        if self.workload is None or self._loaded_for != key:
+            self.workload, self._loaded_for = load_workload(config.workload, target), key
+        return self.workload
 
     def _local_cluster(self, needs: Needs, config: ClusterConfig) -> Cluster:
         key = (needs.jobs, needs.gpus, needs.streams)  # a task's devices are set when it starts

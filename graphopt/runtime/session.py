@@ -112,10 +112,9 @@ class _SessionStepper:
         metadata = v1.RunMetadata()
         self._run("a step of", fetches, feed, options, metadata)
         check_placement(self._program.on_gpus, metadata.partition_graphs, self._watchdog.client)
-        if not trace:
-            return Observation(transfers_in(metadata), None)
-        chrome = timeline.Timeline(metadata.step_stats).generate_chrome_trace_format(False)
-        return Observation(transfers_in(metadata), chrome)
+        events = timeline.Timeline(metadata.step_stats)
+        chrome = events.generate_chrome_trace_format(show_dataflow=False) if trace else None
+        return Observation(transfers_in(metadata, feed), chrome)
 
     def _step(self, worker: int, number: int) -> list[Any]:
         """`Session.run` would add Python work for each feed and fetch to every step's time."""

@@ -1,45 +1,68 @@
 """Reads what a step really sent between tasks from its RunMetadata."""
 
+import math
 import re
 from collections import Counter
 from typing import Any
 
+import tensorflow as tf
+
 from graphopt.report import Transfer
 from graphopt.runtime.devices import task_of
+from graphopt.runtime.stepper import Tensors
+
+Edge = tuple[str, str, str]  # its name, source device and destination device
 
 # How a task logs a tensor that it received: "[12B] [0.1Mb/s] edge_7_x from <device> to <device>".
 _RECEIPT = re.compile(r"\] (\S+) from (\S+) to (\S+)$")
 
 
-def transfers_in(metadata: Any) -> tuple[Transfer, ...]:
+def transfers_in(metadata: Any, feed: Tensors | None = None) -> tuple[Transfer, ...]:
     """One for each edge between tasks in the partition graphs, with the bytes that it carried.
 
     It takes a run with `output_partition_graphs` and a full trace. An edge inside a loop counts
-    once, with the bytes of all iterations. Edges inside called functions are in the trace only.
-    """
-    carried: Counter[tuple[str, str, str]] = Counter()
-    for device in metadata.step_stats.dev_stats:
-        for stats in device.node_stats:
-            if stats.node_name == "RecvTensor" and (log := _RECEIPT.search(stats.timeline_label)):
-                size = stats.output[0].tensor_description.allocation_description.requested_bytes
-                carried[log[1], log[2], log[3]] += size
+    once, with the bytes of all iterations.
 
-    tensors = {}
+    Tasks start logging their receipts a moment into the step and miss the first ones, so sizes
+    come from the senders' outputs too. Only the receipts show the edges inside called functions.
+    """
+    received, produced = _sizes(metadata.step_stats)
+    produced.update({name: value.nbytes for name, value in (feed or {}).items()})
+    tensors: dict[Edge, str] = {edge: re.sub(r"^edge_\d+_", "", edge[0]) for edge in received}
     for partition in metadata.partition_graphs:
         nodes = {node.name: node for node in partition.node}
         for node in partition.node:
             if node.op in ("_Send", "_HostSend"):
                 keys = ("tensor_name", "send_device", "recv_device")
-                edge, source, destination = (node.attr[key].s.decode() for key in keys)
-                tensors[edge, source, destination] = _tensor_sent(node, nodes)
+                name, source, destination = (node.attr[key].s.decode() for key in keys)
+                tensors[name, source, destination] = _tensor_sent(node, nodes)
 
     found = []
-    for key in sorted(tensors.keys() | carried.keys()):
-        edge, source, destination = key[0], task_of(key[1]), task_of(key[2])
-        if source != destination:
-            tensor = tensors.get(key) or re.sub(r"^edge_\d+_", "", edge)
-            found.append(Transfer(tensor, str(source), str(destination), carried[key]))
-    return tuple(found)
+    for edge, tensor in tensors.items():
+        sender, receiver = task_of(edge[1]), task_of(edge[2])
+        if sender != receiver:
+            size = max(received[edge], produced[tensor])
+            found.append(Transfer(tensor, str(sender), str(receiver), size))
+    return tuple(sorted(found, key=lambda transfer: (transfer.tensor, transfer.destination)))
+
+
+def _sizes(step_stats: Any) -> tuple[Counter[Edge], Counter[str]]:
+    """The bytes received over each edge, and the bytes of each tensor that an op produced."""
+    received: Counter[Edge] = Counter()
+    produced: Counter[str] = Counter()
+    for device in step_stats.dev_stats:
+        for stats in device.node_stats:
+            receipt = stats.node_name == "RecvTensor" and _RECEIPT.search(stats.timeline_label)
+            for output in stats.output:
+                tensor = output.tensor_description
+                if receipt:
+                    size = tensor.allocation_description.requested_bytes
+                    received[receipt[1], receipt[2], receipt[3]] += size
+                elif tensor.dtype:
+                    count = math.prod(dimension.size for dimension in tensor.shape.dim)
+                    size = count * tf.as_dtype(tensor.dtype).size
+                    produced[f"{stats.node_name}:{output.slot}"] += size
+    return received, produced
 
 
 def _tensor_sent(send: Any, nodes: dict[str, Any]) -> str:

@@ -44,6 +44,7 @@ def test_transfers_are_those_that_ran(run):
     result = run("lookup", "pipeline=[]", "+workload.args.optimizer=GradientDescent")
     assert result.input_hash == result.optimized_hash
     stock = result.baseline
+    assert stock.bytes == result.optimized.bytes
     sent = {transfer.tensor: transfer for transfer in stock.transfers}
     assert stock.counted and stock.stored_bytes == {PS_0: 50 * 4 * 4, PS_1: 4 * 4}
     assert (sent["ids:0"].source, sent["ids:0"].destination) == (WORKER, PS_0)
