@@ -7,6 +7,7 @@ Each task is a plain TensorFlow server in a network namespace of its own, so all
 """
 
 import argparse
+import logging
 import os
 import socket
 import statistics
@@ -29,6 +30,7 @@ COLUMNS = ["Stock ms", "Optimized ms", "Speed-up (95%)", "Steps/s", "Transfers"]
 def run(words, spec=None, **options):
     from graphopt.runner import Runner
 
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     config = load_run_config(["cluster=remote", *words] if spec else words)
     config.cluster.spec = spec
     with Runner() as runner:
@@ -55,7 +57,7 @@ class Benchmark:
     def delay(self):
         header("Workload", "Round trip ms", *COLUMNS)
         for workload in WORKLOADS:
-            for delay_ms in (0, 0.5):
+            for delay_ms in (0, 1):
                 trip_ms, result = self._across_hosts(workload, delay_ms=delay_ms)
                 row(workload, f"{trip_ms:.2f}", *figures(result))
 

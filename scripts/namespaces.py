@@ -63,7 +63,7 @@ class Network:
         self._cleanup.close()
 
     def add_host(self, delay_ms=0):
-        """`delay_ms` is added to each direction of the host's link."""
+        """`delay_ms` is added to each round trip; wirefilter counts whole milliseconds."""
         self._hosts += 1
         number, port = self._hosts, f"port{self._hosts}"
         host = self._namespace(number, f"10.0.0.{number}")
@@ -111,13 +111,14 @@ class Network:
         deadline = time.monotonic() + 10
         while not os.path.exists(f"{socket}/ctl") and time.monotonic() < deadline:
             time.sleep(0.01)
-        self._spawn("wirefilter", "-v", f"{socket}:tap://{far}", "-d", str(delay_ms))
+        self._spawn("wirefilter", "-v", f"{socket}:tap://{far}", "-d", f"LR{delay_ms}")
         return bridge
 
     def _spawn(self, *command):
         """Both programs end when their input does."""
         inside = ["ip", "netns", "exec", self._switch.namespace, *command]
-        process = subprocess.Popen(inside, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(inside, stdin=subprocess.PIPE, **quiet)
         self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,31 +76,38 @@ class GraphTrial:
         present = watchdog.list_devices()
         emulated = devices.check_devices(watchdog.cluster, needs, present, logical_gpus)
 
-        def opener(name: str, graph_def: Any, layouts: Layouts) -> Opener:
-            on_gpus = [node for node in graph_def.node if devices.follows_gpu_request(node)]
-            if emulated:
-                devices.emulate_gpus(graph_def)
-            staging.seed_random_ops(graph_def)
-            program = Program(
-                name,
-                graph_def,
-                setup=[(call.fetches, call.feed) for call in self._workload.setup],
-                fetches=self._workload.fetches,
-                batches=self._batches,
-                layouts=layouts,
-                on_gpus={node.name: node.device for node in on_gpus},
-                dependency_optimizer=self._config.timing.dependency_optimizer,
-            )
-            return partial(open_session, program, needs.workers, watchdog)
+        programs = [
+            self._program("stock", stock, {}, emulated),
+            self._program("optimized", optimized, self._result.report.layouts, emulated),
+        ]
 
-        return Contestants(
-            opener("stock", stock, {}),
-            opener("optimized", optimized, self._result.report.layouts),
-            emulated,
-        )
+        def openers(edit: Callable[[Any], Any]) -> tuple[Opener, Opener]:
+            edited = (replace(each, graph_def=edit(each.graph_def)) for each in programs)
+            first, second = (partial(open_session, p, needs.workers, watchdog) for p in edited)
+            return first, second
+
+        racy = staging.may_draw_out_of_order(stock, self._workload.fetches)
+        repeatable = openers(staging.with_serial_loops) if racy else None
+        return Contestants(*openers(lambda graph_def: graph_def), emulated, repeatable)
 
     def write(self, output: Path) -> Path:
         return self._workload.form.write(self._proto, output)
+
+    def _program(self, name: str, graph_def: Any, layouts: Layouts, emulated: bool) -> Program:
+        on_gpus = [node for node in graph_def.node if devices.follows_gpu_request(node)]
+        if emulated:
+            devices.emulate_gpus(graph_def)
+        staging.seed_random_ops(graph_def)
+        return Program(
+            name,
+            graph_def,
+            setup=[(call.fetches, call.feed) for call in self._workload.setup],
+            fetches=self._workload.fetches,
+            batches=self._batches,
+            layouts=layouts,
+            on_gpus={node.name: node.device for node in on_gpus},
+            dependency_optimizer=self._config.timing.dependency_optimizer,
+        )
 
 
 def _estimate(graph_def: Any, stats: GraphStats, layouts: Layouts) -> Measurement:

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -43,8 +44,13 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self._stop_cluster()
 
-    def run(self, config: RunConfig, progress: Progress = no_progress) -> RunResult:
-        """Raises GraphOptError if the run fails. The runner can then still be used."""
+    def run(
+        self, config: RunConfig, progress: Progress = no_progress, write: bool = True
+    ) -> RunResult:
+        """Raises GraphOptError if the run fails. The runner can then still be used.
+
+        With `write=False`, `output=` is checked but not written.
+        """
         runs, remote = config.mode == "benchmark", None
         if runs and config.cluster.kind == "remote":
             remote, _ = find_cluster(config.cluster)
@@ -68,7 +74,7 @@ class Runner:
             except BaseException:  # a task may be lost, or still busy with a step
                 self._stop_cluster()
                 raise
-        if config.output:
+        if config.output and write:
             try:
                 result = replace(result, output=str(trial.write(Path(config.output))))
             except OutputError as error:
@@ -113,11 +119,15 @@ def _measure(
     watchdog = Watchdog(cluster, needs.tasks, needs.workers[0], config.cluster.timeout_s)
     contestants = trial.stage(needs, watchdog)
     verification = speedup = None
+    check = partial(verify, steps=config.verify.steps, cast=_wire_type(config), progress=progress)
     progress("initialise", 0, None)
+    if config.verify.enabled and contestants.repeatable:
+        open_stock, open_optimized = contestants.repeatable
+        with open_stock() as stock, open_optimized() as optimized:
+            verification = check(stock, optimized, open_stock)
     with contestants.stock() as stock, contestants.optimized() as optimized:
-        if config.verify.enabled:
-            steps, cast = config.verify.steps, _wire_type(config)
-            verification = verify(stock, optimized, contestants.stock, steps, cast, progress)
+        if config.verify.enabled and not verification:
+            verification = check(stock, optimized, contestants.stock)
         else:
             stock.step(0)  # the first step is timed apart
             optimized.step(0)

@@ -13,6 +13,8 @@ class Contestants(NamedTuple):
     stock: Opener
     optimized: Opener
     emulated_gpus: bool
+    # The same two steps made repeatable, for verification, where that would change their speed.
+    repeatable: tuple[Opener, Opener] | None = None
 
 
 class Trial(Protocol):

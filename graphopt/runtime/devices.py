@@ -153,7 +153,7 @@ def check_placement(asked: dict[str, str], partition_graphs: Sequence[Any], work
     move: some ops have no GPU kernel, and others follow their variable.
     """
     used = set()
-    strays: dict[object, Any] = {}
+    strays: dict[Any, Any] = {}
     for partition in partition_graphs:
         for node in partition.node:
             ran = _place(node.device, worker)

@@ -22,6 +22,7 @@ _WRITES_FILES = {
     "CreateSummaryFileWriter",
     "CreateSummaryDbWriter",
 }
+_LOOPS = {"Enter", "RefEnter", "While", "StatelessWhile"}
 _SEEDS = ("seed", "seed2")
 
 
@@ -33,22 +34,26 @@ def copy_of(proto: Any) -> Any:
 
 def refuse_file_writes(graph_def: Any, fetches: Sequence[str]) -> None:
     """A benchmark's state must never reach the user's checkpoints or logs."""
-    nodes = {node.name: node for node in graph_def.node}
-    bodies = {function.signature.name: function for function in graph_def.library.function}
-    pending = [(nodes.pop(name), True) for name in set(map(_node_name, fetches)) & nodes.keys()]
-    while pending:
-        node, top_level = pending.pop()
+    for node in _nodes_run(graph_def, fetches):
         if node.op in _WRITES_FILES:
             raise WorkloadError(
                 f"the step or its set-up would run {node.name} ({node.op}), which writes files. "
                 "Leave it out of the fetches, or use mode=optimize"
             )
-        if top_level:
-            inputs = set(map(_node_name, node.input))
-            pending += [(nodes.pop(name), True) for name in sorted(inputs) if name in nodes]
-        for name in (node.op, *(called.name for called in _functions_called(node))):
-            if name in bodies:
-                pending += [(inner, False) for inner in bodies.pop(name).node_def]
+
+
+def may_draw_out_of_order(graph_def: Any, fetches: Sequence[str]) -> bool:
+    """A loop's iterations overlap, and then race for the numbers of a random op, seeded or not."""
+    ops = {node.op for node in _nodes_run(graph_def, fetches)}
+    return bool(ops & _LOOPS) and any(map(_takes_seeds, ops))
+
+
+def with_serial_loops(graph_def: Any) -> Any:
+    copy = copy_of(graph_def)
+    for node in all_nodes(copy):
+        if node.op in _LOOPS:
+            node.attr["parallel_iterations"].i = 1
+    return copy
 
 
 def seed_random_ops(graph_def: Any) -> None:
@@ -87,6 +92,25 @@ def _rename_functions(graph_def: Any, suffix: str) -> None:
         for called in _functions_called(node):
             if called.name in names:
                 called.name += suffix
+
+
+def _nodes_run(graph_def: Any, fetches: Sequence[str]) -> Iterator[Any]:
+    """The ancestors of `fetches`, and the bodies of the functions that they call."""
+    nodes = {node.name: node for node in graph_def.node}
+    bodies = {function.signature.name: function for function in graph_def.library.function}
+    names = [_node_name(fetch) for fetch in fetches]
+    calls: list[str] = []
+    while names or calls:
+        if names and (node := nodes.pop(names.pop(), None)):
+            names += map(_node_name, node.input)
+            reached = [node]
+        elif calls and (body := bodies.pop(calls.pop(), None)):
+            reached = body.node_def
+        else:
+            continue
+        for node in reached:
+            calls += [node.op, *(called.name for called in _functions_called(node))]
+            yield node
 
 
 def _functions_called(node: Any) -> Iterator[Any]:

@@ -59,6 +59,17 @@ def calls_a_function():
     return total.assign_add(tf.sin(double(total.read_value()))).op
 
 
+def draws_in_a_loop():
+    """Nothing orders the draws of different iterations."""
+
+    def body(turn, total):
+        size = tf.size(tf.sort(tf.zeros(1 + 20000 * (turn % 2))))  # every other draw is late
+        return turn + 1, total * 0.9 + tf.random.uniform([size])[0]
+
+    total = tf.while_loop(lambda turn, _: turn < 40, body, [0, 0.0])[1]
+    return v1.get_variable("total", []).assign(total).op
+
+
 def clock():
     return v1.get_variable("now", [], tf.float64).assign(tf.timestamp() * 1e6 % 1e6).op
 

@@ -44,6 +44,10 @@ def test_a_lost_row_is_caught_among_random_ops(run, plant):
         run("lookup", *UNTIMED, SGD, "+workload.args.dropout=true")
 
 
+def test_random_ops_in_a_loop_draw_alike(run):
+    assert run("draws_in_a_loop", *UNTIMED).verification.max_abs_diff == 0
+
+
 def test_a_gradient_one_percent_off_is_caught(run, plant):
     plant(lambda graph_def: splice(graph_def, "ResourceApplyAdagrad", 3, times(1.01)))
     with pytest.raises(VerificationError, match="variable weights"):
