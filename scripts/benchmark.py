@@ -121,14 +121,14 @@ def on_one_host(graph_def):
 
 def time_references(references, workload, result, config):
     """Times each of these stock graphs in turn with the optimized one."""
-    from graphopt.runtime.session import Program, open_session
-    from graphopt.runtime.timing import time_in_turn
-    from graphopt.runtime.watchdog import Watchdog
     from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
     from graphopt.results import no_progress
     from graphopt.runtime.cluster import Task
     from graphopt.runtime.local import LocalCluster
+    from graphopt.runtime.session import Program, open_session
+    from graphopt.runtime.timing import time_in_turn
+    from graphopt.runtime.watchdog import Watchdog
 
     if not references:
         return {}
@@ -189,8 +189,12 @@ def table(results, columns):
         if name in results
     ]
     rows = [row for row in rows if row[1]]
-    heading = [["Case", *columns], ["---", *["---:"] * len(columns)]]
-    return "\n".join(f"| {' | '.join(row)} |" for row in heading + rows) if rows else ""
+    return markdown(["Case", *columns], rows) if rows else ""
+
+
+def markdown(heading, rows):
+    rule = ["---", *["---:"] * (len(heading) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, rule, *rows])
 
 
 def tables(results):
@@ -206,6 +210,17 @@ def publish(new, page=PAGE, store=RESULTS):
     store.write_text(json.dumps(results, indent=1) + "\n")
     block = f"{START}\n{tables(results)}\n{END}"
     page.write_text(re.sub(f"(?s){START}.*{END}", lambda _: block, page.read_text()))
+
+
+def start_runner():
+    """A runner, with TensorFlow kept quiet."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    start_launcher()
+    from graphopt.runner import Runner
+
+    return Runner()
 
 
 def main():
@@ -232,15 +247,9 @@ def main():
     if arguments.write and not all(word.startswith("timing.") for word in settings):
         parser.error("--write takes timing settings only: others would change what a row means")
 
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    start_launcher()
-    from graphopt.runner import Runner
-
     quick = ["timing.seconds=4", "timing.blocks=12", "timing.warmup_steps=4", "verify.steps=2"]
     results = {}
-    with Runner() as runner:
+    with start_runner() as runner:
         for name in names:
             start = time.perf_counter()
             try:
