@@ -23,6 +23,7 @@ _OF_ROW = 1e-4  # of the row's update, for sums taken in another order
 _OF_LARGEST = 1e-5  # of the tensor's largest update, for sums whose terms cancel
 _ROUNDINGS = 64  # of the value itself: an id that a batch repeats is rounded once for each use
 _NOISE_MARGIN = 8
+_FLIPPED_ROWS = 0.02  # a lossy wire flips so many ReLUs that a few nudges cannot find them all
 
 
 @dataclass(frozen=True)
@@ -114,16 +115,25 @@ def _beyond_rounding(
     start, expected, got = (_widen(_rows(a)[rows]) for a in (stock.start(), stock.after, actual))
     size = np.maximum(np.abs(start), np.abs(expected))
     size = np.where(np.isfinite(size), size, 0)
-    allowed = (
-        max(_OF_ROW, 4 * coarsest) * update.max(axis=1, keepdims=True)
-        + max(_OF_LARGEST, coarsest) * largest
-        + min(_ROUNDINGS * epsilon, max(2 * epsilon, 1e-3)) * size
-        + _NOISE_MARGIN * noise
-    )
+    row_update, error = update.max(axis=1, keepdims=True), np.abs(got - expected)
+    everywhere = max(_OF_LARGEST, coarsest) * largest
+    everywhere = everywhere + min(_ROUNDINGS * epsilon, max(2 * epsilon, 1e-3)) * size
+    if wire_epsilon and _fits(actual, wire_epsilon):  # the value crossed the wire, not its update
+        everywhere = everywhere + 2 * wire_epsilon * size
+    allowed = max(_OF_ROW, 4 * coarsest) * row_update + everywhere + _NOISE_MARGIN * noise
+    wrong = ~(error <= allowed)
+    if wire_epsilon and wrong.any(axis=1).sum() <= _FLIPPED_ROWS * len(rows):
+        wrong &= ~(error <= row_update / 2)
     # No allowance covers a row that stock plainly moved and that did not move at all.
-    plain = update > epsilon * size + max(_OF_LARGEST, coarsest) / 16 * largest + 2 * noise
-    lost = _same(got, start).all(axis=1) & plain.any(axis=1)
-    return ~(np.abs(got - expected) <= allowed) | lost[:, None], lost
+    least = everywhere if wire_epsilon else epsilon * size + _OF_LARGEST / 16 * largest
+    lost = _same(got, start).all(axis=1) & (update > least + 2 * noise).any(axis=1)
+    return wrong | lost[:, None], lost
+
+
+def _fits(array: Array, epsilon: float) -> bool:
+    """Whether no value has more precision than `epsilon`."""
+    mantissas, _ = np.frexp(np.abs(_widen(array)))
+    return not (2 * mantissas / epsilon % 1).any()
 
 
 def _update(change: Change) -> Array:

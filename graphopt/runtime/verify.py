@@ -82,6 +82,7 @@ class _Inquiry:
                     return
         raise VerificationError(
             f"the optimized graph differs from stock in step {self.number + 1}, {_first(suspects)}"
+            + (". passes.fuse_transfers.cast may be too coarse for it" if self.wire_epsilon else "")
         )
 
     def _nudged_steps(self) -> Generator[Changes, None, None]:

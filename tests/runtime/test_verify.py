@@ -5,7 +5,7 @@ import tensorflow as tf
 from graphopt.errors import VerificationError
 from graphopt.report import Piece
 from graphopt.runtime import variables
-from graphopt.runtime.compare import Change, difference
+from graphopt.runtime.compare import EPSILON, Change, difference
 from tests.runtime.support import node_of, splice
 
 UNTIMED = ["pipeline=[]", "timing.enabled=false"]
@@ -160,3 +160,11 @@ def test_a_model_that_diverges_proves_nothing(run):
 )
 def test_odd_values(expected, actual, same):
     assert (difference(Change(None, np.array(expected)), np.array(actual)) is None) == same
+
+
+def test_a_value_that_crossed_a_lossy_wire_may_be_rounded():
+    before = np.float32([1.0, 0.5, 0.25])
+    stock, wire = Change(before, before * np.float32(0.99)), EPSILON["bfloat16"]
+    rounded = stock.after.astype(tf.bfloat16.as_numpy_dtype).astype(np.float32)
+    assert difference(stock, rounded, wire) is None
+    assert difference(stock, rounded) and difference(stock, rounded + np.float32(1e-5), wire)
