@@ -80,7 +80,7 @@ def _dispatch(args: argparse.Namespace) -> None:
     elif args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
         from graphopt.cli.space import Space
 
-        space = Space.of(composed)
+        space = Space.of(composer, composed)
         config = space.check(composer)
         from graphopt.cli.sweep import run_sweep
 

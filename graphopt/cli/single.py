@@ -33,8 +33,10 @@ def _run(config: RunConfig, store: Store | None) -> None:
         record.raise_problems()  # nothing is lost by stopping now
         with terminal.progress_bar() as progress:
             result = work.measure(config, record, progress)
-        terminal.show_result(result)
-        record.save_result(result, config)
+        try:
+            terminal.show_result(result)
+        finally:  # a closed pipe must not cost the record
+            record.save_result(result, config)
         record.upload()
         terminal.show_places(record, result.output)
         record.raise_problems()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig
 
-from graphopt.config.composer import Composer, hydra_errors
+from graphopt.config.composer import GROUPS, Composer, hydra_errors
 from graphopt.config.loading import load_optimizer_config
 from graphopt.config.overrides import parse_override
 from graphopt.config.run import RunConfig, to_run_config
@@ -27,13 +27,15 @@ class Space:
     size: int
 
     @classmethod
-    def of(cls, composed: DictConfig) -> "Space":
+    def of(cls, composer: Composer, composed: DictConfig) -> "Space":
         sweeper = composed.hydra.sweeper
         with hydra_errors():
             words = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
         parsed = map(parse_override, [*words, *composed.hydra.overrides.task])
         last = {word.key_or_group: word for word in parsed}  # the command line beats a file
-        swept = {key: _choices(word) for key, word in last.items() if word.is_sweep_override()}
+        swept = {
+            key: _choices(word, composer) for key, word in last.items() if word.is_sweep_override()
+        }
         for word in last.values():
             if word.is_interval_sweep() and "BasicSweeper" in sweeper._target_:
                 raise ConfigError(f"{word.input_line} needs a search: add hydra/sweeper=optuna")
@@ -48,7 +50,7 @@ class Space:
         if self.size > MAX_POINTS:
             raise ConfigError(f"the sweep has more than {MAX_POINTS:,} points")
         # Hydra itself refuses a whole grid if it cannot compose one point. Say so before the work.
-        for group in self.swept.keys() & {"workload", "cluster"}:
+        for group in self.swept.keys() & set(GROUPS):
             for word in self.swept[group]:
                 composer.compose([*self.fixed.values(), word])
         # The first and the last point differ in every swept key. If both fail with the same
@@ -69,12 +71,16 @@ class Space:
         return [word for word in words if _key(word) not in self.fixed]
 
 
-def _choices(word: Override) -> list[str]:
+def _choices(word: Override, composer: Composer) -> list[str]:
     value = word.value()
     if isinstance(value, IntervalSweep):
         texts = [str(value.start), str(value.end)]
     else:
-        texts = list(itertools.islice(word.sweep_string_iterator(), MAX_POINTS + 1))
+        word.config_loader = composer.hydra.config_loader  # for glob(*)
+        try:
+            texts = list(itertools.islice(word.sweep_string_iterator(), MAX_POINTS + 1))
+        except ValueError as error:
+            raise ConfigError(f"{word.input_line}: {error}") from None
     if not texts:
         raise ConfigError(f"{word.input_line} has no values to sweep")
     return [f"{word.get_key_element()}={text}" for text in texts]

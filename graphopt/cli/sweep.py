@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from graphopt.cli import terminal, work
 from graphopt.cli.point import PointJob
 from graphopt.cli.space import Space, short_keys
-from graphopt.config.composer import CONFIG_NAME, Composer
+from graphopt.config.composer import CONFIG_NAME, Composer, hydra_errors
 from graphopt.config.export import parameters, winner_yaml
 from graphopt.config.overrides import quoted
 from graphopt.config.run import RunConfig, to_run_config
@@ -26,8 +26,9 @@ WINNER = "winner"  # the folder of the leader's second run
 
 
 def run_sweep(composer: Composer, composed: DictConfig, space: Space, config: RunConfig) -> None:
+    with hydra_errors():
+        folder = Path(composed.hydra.sweep.dir).absolute()
     store = work.open_store(config)
-    folder = Path(composed.hydra.sweep.dir).absolute()
     words = [*composer.words, f"hydra.sweep.dir={quoted(str(folder))}"]
     if "direction" in composed.hydra.sweeper:  # Optuna's default would seek the slowest point
         words.append("hydra.sweeper.direction=maximize")
@@ -44,8 +45,10 @@ def run_sweep(composer: Composer, composed: DictConfig, space: Space, config: Ru
                 rerun = _run_leader_again(composer, words, job, config)
         finally:  # also after Ctrl-C, and after a launcher has lost a job
             ranking = Ranking.of(job.points(), rerun)
-            terminal.show_ranking(ranking)
-            _record(parent, ranking, composer, space)
+            try:
+                terminal.show_ranking(ranking)
+            finally:  # a closed pipe must not cost the record
+                _record(parent, ranking, composer, space)
             terminal.show_places(parent, rerun.output if rerun else None)
         if not ranking.best:
             raise GraphOptError("the sweep has no winner; the table gives each point's error")

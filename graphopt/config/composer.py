@@ -16,7 +16,7 @@ from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
 from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
 from graphopt.config.overrides import parse_override
@@ -25,6 +25,7 @@ from graphopt.config.schema import explain, short_errors, unknown
 from graphopt.errors import ConfigError
 
 CONFIG_NAME = "config"
+GROUPS = ("workload", "cluster")
 PLUGIN_EXTRAS = {
     "hydra/sweeper/optuna": "optuna",
     "hydra/launcher/joblib": "joblib",
@@ -56,7 +57,13 @@ class Composer:
             refuse_sweeps(chosen)
         mode = RunMode.MULTIRUN if sweep else RunMode.RUN
         with hydra_errors():
-            composed = self.hydra.compose_config(CONFIG_NAME, chosen, mode)
+            try:
+                composed = self.hydra.compose_config(CONFIG_NAME, chosen, mode)
+            except OmegaConfBaseException:
+                raise
+            except (ValueError, AssertionError) as error:  # a wrong group choice or defaults list
+                cause = str(error).partition("\n")[0] or "a defaults list is malformed"
+                raise ConfigError(f"cannot compose {' '.join(chosen)}: {cause}") from None
         HydraConfig.instance().set_config(composed)  # for values such as ${hydra:runtime.cwd}
         return composed
 
@@ -89,6 +96,14 @@ def _store_experiment(name: str) -> str:
     return option
 
 
+def _other_option(key: str | None) -> ConfigError | None:
+    """The error for `workload.path=...` without `workload=file`, and the like."""
+    group, _, name = (key or "").partition(".")
+    files = sorted((CONF_DIR / group).glob("*.yaml")) if group in GROUPS else []
+    owners = [f"{group}={path.stem}" for path in files if name in read_yaml(path)]
+    return ConfigError(f"{key} needs {' or '.join(owners)}") if owners else None
+
+
 @contextmanager
 def hydra_errors() -> Iterator[None]:
     """Turns Hydra's errors into short ConfigErrors."""
@@ -105,6 +120,8 @@ def hydra_errors() -> Iterator[None]:
         raise ConfigError(str(error).partition("\n")[0]) from None
     except HydraException as error:
         cause = error.__cause__
+        if isinstance(cause, ConfigAttributeError) and (hint := _other_option(cause.full_key)):
+            raise hint from None
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:
             raise explain(cause) from None
         lines = [line.strip() for line in f"{error}\n{cause or ''}".splitlines() if line.strip()]

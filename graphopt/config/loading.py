@@ -42,6 +42,7 @@ def load_optimizer_config(
             path = find_experiment(str(experiments[-1]))
             layers.append(_optimizer_part(read_yaml(path), path))
         settings = cast(DictConfig, OmegaConf.merge(*layers))
+        OmegaConf.set_struct(settings, True)
         for word in words:
             if word.key_or_group != "experiment":
                 OmegaConf.update(settings, word.key_or_group, word.value())

@@ -18,7 +18,7 @@ def parse_override(word: str) -> Override:
     if equals and not set(value) & set("[]{},'\""):
         spellings.append(f"{key}={quoted(value)}")
     parser = OverridesParser.create()
-    for spelling in spellings:
+    for spelling in spellings if key else ():
         try:
             return parser.parse_override(spelling)
         except HydraException:

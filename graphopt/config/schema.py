@@ -59,7 +59,8 @@ def unknown(kind: str, name: str, choices: Iterable[object]) -> ConfigError:
     parent, dot, last = name.rpartition(".")
     for close in difflib.get_close_matches(last, known, n=1, cutoff=0.7):
         return ConfigError(f"unknown {kind} {name!r}; did you mean {parent + dot + close!r}?")
-    return ConfigError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
+    hint = f"; choose from {', '.join(known)}" if known else ""
+    return ConfigError(f"unknown {kind} {name!r}{hint}")
 
 
 @contextmanager
@@ -75,8 +76,16 @@ def explain(error: OmegaConfBaseException) -> ConfigError:
     key = error.full_key or ""
     if isinstance(error, MissingMandatoryValue):
         return ConfigError(f"{key} needs a value")
-    if isinstance(error, ConfigAttributeError | ConfigKeyError) and error.parent_node is not None:
-        return unknown("key", key, (name for name in error.parent_node if name != "hydra"))
+    if isinstance(error, ConfigAttributeError | ConfigKeyError) and isinstance(
+        error.parent_node, DictConfig
+    ):
+        section = cast(dict[str, Any], OmegaConf.to_container(error.parent_node))
+        section.pop("hydra", None)
+        prefix = key.removesuffix(str(error.key))
+        for deeper in flatten(section, prefix):  # as when a run's short name is typed back in
+            if deeper.endswith(f".{error.key}"):
+                return ConfigError(f"unknown key {key!r}; did you mean {deeper!r}?")
+        return unknown("key", key, section)
     cause = str(error).partition("\n")[0]
     return ConfigError(f"{key}: {cause}" if key else cause)
 

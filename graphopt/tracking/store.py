@@ -104,8 +104,8 @@ class Store:
             address = re.sub(r"://[^/]*@", "://", self.uri).rstrip("/")
             return f"{address}/#/experiments/{self.experiment_id}/runs/{run_id}"
         if _sqlite_path(self.uri) == _sqlite_path(DEFAULT_URI):
-            return "mlflow ui"
-        return f"mlflow ui --backend-store-uri {shlex.quote(redact(self.uri))}"
+            return "run `mlflow ui` in this folder"
+        return f"run `mlflow ui --backend-store-uri {shlex.quote(redact(self.uri))}`"
 
     def _call(self, action: "Callable[[MlflowClient], T]", extra_s: float = 0) -> T:
         """Runs `action` in a thread that can be given up on: database drivers have no timeout."""

@@ -86,6 +86,8 @@ def test_help_and_mistakes_need_no_heavy_import(command, words, status, text):
     [
         (["--nope"], "--nope"),
         (["mode=fast"], "mode must be one of benchmark, optimize"),
+        (["cluster=null"], "cluster=null"),
+        (["-m", "verify.steps=range(1,5,0)"], "must not be zero"),
         (["verify.steps=1,2"], "add -m"),
         (["-m", "+verify.step=1,2"], "did you mean 'verify.steps'"),
         (["-m", "cluster=local,far"], "unknown cluster 'far'"),

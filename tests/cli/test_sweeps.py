@@ -121,7 +121,7 @@ def test_launchers_run_points_in_parallel_on_a_new_store(command, launcher):
 @pytest.mark.parametrize("name", [path.stem for path in (DATA_DIR / "experiments").glob("*.yaml")])
 def test_every_experiment_composes(name):
     composer = Composer([f"experiment={name}"])
-    space = Space.of(composer.compose(sweep=True))
+    space = Space.of(composer, composer.compose(sweep=True))
     assert space.size > 1
     for words in space.swept.values():
         configs = [to_run_config(composer.compose([*composer.words, word])) for word in words]
@@ -129,7 +129,8 @@ def test_every_experiment_composes(name):
 
 
 def test_leave_one_out_covers_the_whole_pipeline():
-    space = Space.of(Composer(["experiment=leave_one_out"]).compose(sweep=True))
+    composer = Composer(["experiment=leave_one_out"])
+    space = Space.of(composer, composer.compose(sweep=True))
     names = [readable([word])["pipeline"] for word in space.swept["pipeline"]]
     assert names == ["all passes", *(f"without {n}" for n in load_optimizer_config().pipeline)]
 

@@ -25,6 +25,7 @@ MISTAKES = {
     "passes.fuse_transfers.max_byte=1": "did you mean 'passes.fuse_transfers.max_bytes'",
     "+passes.fuse_transfers.max_byte=1": "did you mean 'passes.fuse_transfers.max_bytes'",
     "++passes.nope.enabled=false": "unknown key 'passes.nope'; choose from push_down",
+    "max_bytes=1": "did you mean 'passes.fuse_transfers.max_bytes'",
     "+misspelled.key=1": "unknown key 'misspelled'",
     "pipeline=[fuse_transfer]": "unknown pass 'fuse_transfer'",
     "pipeline=fuse_transfers": "pipeline must be a list",
@@ -145,6 +146,8 @@ def test_each_workload_has_its_own_keys():
     assert load_run_config(words).workload.args == {"scale": 10}
     with pytest.raises(ConfigError, match=r"unknown key 'workload\.towers'"):
         load_run_config(["+workload.towers=2"])
+    with pytest.raises(ConfigError, match=r"workload\.path needs workload=file"):
+        load_run_config(["workload.path=model.pb"])
     with pytest.raises(ConfigError, match="unknown workload 'crite'; did you mean 'criteo'"):
         load_run_config(["workload=crite"])
 
