@@ -1,0 +1,22 @@
+"""Faster distributed TensorFlow steps, by rewriting the graph."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphopt.errors import GraphOptError
+
+if TYPE_CHECKING:
+    from graphopt.api import optimize_graph
+
+__all__ = ["GraphOptError", "optimize_graph"]
+
+# Imported on first use, since they load TensorFlow.
+_HOMES = {
+    "optimize_graph": "graphopt.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphopt' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,98 @@
+"""The library call for graphs."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import EncodeError
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+
+from graphopt.config.loading import load_optimizer_config
+from graphopt.config.passes import OptimizerConfig
+from graphopt.errors import GraphError
+from graphopt.formats.files import MAX_BYTES
+from graphopt.formats.meta_graph import declare_meta_graph, to_meta_graph_def
+from graphopt.graph.graph import Graph
+from graphopt.pipeline import run_pipeline
+from graphopt.report import Report
+
+
+@dataclass(frozen=True)
+class Optimized:
+    graph_def: Any
+    meta_graph_def: Any  # None if the input was a GraphDef
+    report: Report
+    streams_per_gpu: int
+
+
+def optimize_graph(
+    graph: Any,
+    fetches: Sequence[Any],
+    feeds: Sequence[Any] = (),
+    overrides: Sequence[str] = (),
+    config: str | os.PathLike[str] | OptimizerConfig | None = None,
+) -> Optimized:
+    """Rewrites a copy of a tf.Graph, GraphDef or MetaGraphDef so that its step runs faster.
+
+    `fetches` are the ops and tensors that you run, or their names. `feeds` are the tensors other
+    than placeholders that you may feed. `overrides` are words as on the command line, and apply on
+    top of the YAML file `config`.
+    """
+    settings = load_optimizer_config(overrides, config)
+    graph_def, meta = _protos(graph)
+    with collection_paused():
+        editable = Graph(graph_def)
+        if not (fetch_names := _names(fetches)):
+            raise GraphError("fetches is empty: name the ops or tensors that a step runs")
+        for role, names in {"fetches": fetch_names, "feeds": _names(feeds)}.items():
+            try:
+                editable.declare(**{role: names})
+            except GraphError as error:
+                raise GraphError(f"{role}: {error}") from None
+        if meta is not None:
+            declare_meta_graph(editable, meta)
+        report = run_pipeline(editable, settings)
+        rewritten = editable.to_graph_def()
+    new_meta = None if meta is None else to_meta_graph_def(editable, meta, rewritten)
+    return Optimized(rewritten, new_meta, report, editable.streams_per_gpu)
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """The garbage collector would walk a large graph's objects many times and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _protos(graph: Any) -> tuple[Any, Any]:
+    """The GraphDef, and the MetaGraphDef if there is one."""
+    too_large = GraphError("the graph is over 2 GiB, the most that a TensorFlow graph can hold")
+    if not isinstance(graph, tf.Graph | GraphDef | MetaGraphDef):
+        kind = type(graph).__name__
+        raise GraphError(f"expected a tf.Graph, GraphDef or MetaGraphDef, not {kind}")
+    try:
+        if isinstance(graph, tf.Graph):
+            with graph.as_default():
+                graph = tf.compat.v1.train.export_meta_graph(graph=graph)
+        if graph.ByteSize() > MAX_BYTES:
+            raise too_large
+    except EncodeError:
+        raise too_large from None
+    graph_def, meta = (graph, None) if isinstance(graph, GraphDef) else (graph.graph_def, graph)
+    if not graph_def.node:
+        raise GraphError("the graph has no nodes")
+    return graph_def, meta
+
+
+def _names(items: Any) -> list[str]:
+    return [item if isinstance(item, str) else item.name for item in tf.nest.flatten(items or [])]

@@ -1,0 +1,1 @@
+"""The one graph type, its safe edits, and the analyses that the passes share."""

@@ -1,0 +1,66 @@
+"""Which fetches need each node, and which side effects come before it.
+
+Joining two nodes makes whoever runs one run the other. That goes unnoticed only if both are
+needed by the same fetches and follow the same side effects.
+"""
+
+from collections.abc import Iterable
+
+from graphopt.graph import ops
+from graphopt.graph.graph import Graph, analysis
+from graphopt.graph.node import Node
+from graphopt.graph.order import ancestors, propagate
+
+Nodes = frozenset[Node]
+NONE: Nodes = frozenset()
+
+
+def union(sets: Iterable[Nodes]) -> Nodes:
+    """Reuses an operand where it can, so that long chains share one set."""
+    distinct = set(sets)
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else NONE
+    largest = max(distinct, key=len)
+    return largest if all(other <= largest for other in distinct) else NONE.union(*distinct)
+
+
+@analysis
+def step_nodes(graph: Graph) -> dict[Node, None]:
+    """The nodes that the declared fetches need."""
+    return ancestors(graph.fetches)
+
+
+@analysis
+def needs(graph: Graph) -> dict[Node, Nodes]:
+    """For each node, the roots that need it.
+
+    A declared feed may cut the graph, so what lies above one is needed by that feed instead.
+    """
+    if graph.closed:
+        whole, step = frozenset(list(graph.fetches)[:1]), step_nodes(graph)
+        return {node: whole if node in step else NONE for node in graph}
+    fed = {tensor.node for tensor in graph.feeds}
+
+    def needed_by(node: Node, known: dict[Node, Nodes]) -> Nodes:
+        roots = union([known[user] for user in graph.dag.successors(node)])
+        if node in graph.roots:
+            roots |= {node}
+        return frozenset({node}) if roots and node in fed and any(node.sources()) else roots
+
+    return propagate(graph, NONE, needed_by, backward=True)
+
+
+@analysis
+def effects(graph: Graph) -> dict[Node, Nodes]:
+    """For each node, the last side effects before it (itself, if it has one).
+
+    A closed graph runs all of its effects anyway, so there only those that may block count.
+    """
+    counts = ops.may_block if graph.closed else ops.has_effect
+
+    def latest(node: Node, known: dict[Node, Nodes]) -> Nodes:
+        if counts(node.op):
+            return frozenset({node})
+        return union([known[source] for source in graph.dag.predecessors(node)])
+
+    return propagate(graph, NONE, latest)

@@ -1,0 +1,131 @@
+"""Nodes and their outputs. Both compare by identity, so they outlive a change of name."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from graphopt.errors import GraphError
+from graphopt.graph import ops
+
+_REF_OFFSET = 100  # between a DataType and its ref type
+
+
+class Node:
+    """A NodeDef whose references to other nodes are resolved. Change it through its Graph."""
+
+    __slots__ = ("_dtypes", "controls", "edited", "inputs", "name", "op", "proto", "ties")
+
+    def __init__(self, proto: Any) -> None:
+        self.proto = proto
+        self.name: str = proto.name
+        self.op: str = proto.op
+        self.inputs: tuple[Tensor, ...] = ()
+        self.controls: tuple[Node, ...] = ()
+        self.ties: tuple[Node, ...] = ()  # the nodes it is colocated with through `_class`
+        self.edited = False  # whether the proto's references are out of date
+        self._dtypes: tuple[int, ...] | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name}>"
+
+    def output(self, port: int = 0) -> "Tensor":
+        return Tensor(self, port)
+
+    @property
+    def outputs(self) -> list["Tensor"]:
+        return [Tensor(self, port) for port in range(len(self.dtypes))]
+
+    def attr(self, name: str) -> Any:
+        """The AttrValue, the op's default for it, or None."""
+        attrs = self.proto.attr
+        return attrs[name] if name in attrs else ops.attr_default(self.op, name)
+
+    def sources(self) -> Iterator["Node"]:
+        """The nodes it waits for, by data or control."""
+        for tensor in self.inputs:
+            yield tensor.node
+        yield from self.controls
+
+    @property
+    def dtypes(self) -> tuple[int, ...]:
+        """The DataType number of each output."""
+        if self._dtypes is None:
+            self.resolve_dtypes(_output_args(self.op))
+        assert self._dtypes is not None
+        return self._dtypes
+
+    def resolve_dtypes(self, args: "tuple[Arg, ...]") -> None:
+        dtypes: list[int] = []
+        for arg in args:
+            if arg.list_attr:
+                dtypes += self._required(arg.list_attr).list.type
+                continue
+            dtype = self._required(arg.type_attr).type if arg.type_attr else arg.type
+            count = self._required(arg.number_attr).i if arg.number_attr else 1
+            dtypes += [dtype + _REF_OFFSET * arg.is_ref] * count
+        self._dtypes = tuple(dtypes)
+
+    def _required(self, name: str) -> Any:
+        value = self.attr(name)
+        if value is None:
+            raise GraphError(f"node {self.name!r} ({self.op}) lacks its attribute {name!r}")
+        return value
+
+
+class Tensor(NamedTuple):
+    node: Node
+    port: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}:{self.port}"
+
+    @property
+    def dtype(self) -> Any:
+        """The tf.DType of the value, which is never a ref type."""
+        return _dtype(self.node.dtypes[self.port] % _REF_OFFSET)
+
+    @property
+    def is_ref(self) -> bool:
+        return self.node.dtypes[self.port] > _REF_OFFSET
+
+    @property
+    def is_handle(self) -> bool:
+        """A ref or a resource: whatever takes it runs where it lives."""
+        dtype = self.node.dtypes[self.port]
+        return dtype > _REF_OFFSET or dtype == _RESOURCE
+
+
+class Arg(NamedTuple):
+    """An OpDef's argument in plain Python, which is far quicker to read than the proto."""
+
+    name: str
+    type: int
+    type_attr: str
+    number_attr: str
+    list_attr: str
+    is_ref: bool
+
+    @classmethod
+    def all_of(cls, args: Any) -> "tuple[Arg, ...]":
+        return tuple(
+            cls(a.name, a.type, a.type_attr, a.number_attr, a.type_list_attr, a.is_ref)
+            for a in args
+        )
+
+
+_RESOURCE = tf.resource.as_datatype_enum
+_dtype = functools.cache(tf.as_dtype)
+
+
+@functools.cache
+def _output_args(op: str) -> tuple[Arg, ...]:
+    return Arg.all_of(ops.op_def(op).output_arg)
+
+
+@functools.cache
+def input_args(op: str) -> tuple[Arg, ...]:
+    known = ops.op_def(op)
+    return Arg.all_of(known.input_arg) if known else ()

@@ -1,0 +1,80 @@
+"""What TensorFlow's op registry says of an op type, and the kinds of op that passes tell apart."""
+
+import functools
+import re
+from typing import Any
+
+import tensorflow as tf
+
+ENTER = frozenset({"Enter", "RefEnter"})
+EXIT = frozenset({"Exit", "RefExit"})
+MERGE = frozenset({"Merge", "RefMerge"})
+SWITCH = frozenset({"Switch", "RefSwitch", "_SwitchN"})
+NEXT_ITERATION = frozenset({"NextIteration", "RefNextIteration"})
+CONTROL_FLOW = ENTER | EXIT | MERGE | SWITCH | NEXT_ITERATION | {"LoopCond", "ControlTrigger"}
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
+REF_VARIABLES = frozenset({"Variable", "VariableV2"})
+VARIABLES = REF_VARIABLES | {"VarHandleOp"}
+
+# Stateful to TensorFlow, yet running one needlessly leaves no trace: it reads, checks, makes a
+# handle, or works on scratch state that ends with the step.
+_TRACELESS = re.compile(
+    r"Variable(V2)?|VarHandleOp|ReadVariableOp|ResourceGather(Nd)?|VariableShape|Assert"
+    r"|VarIsInitializedOp|IsVariableInitialized|Ref(Identity|Enter|Exit|Merge|Switch|NextIteration)"
+    r"|(Mutable(Dense)?)?HashTable(OfTensors)?(V2)?|LookupTable(Find|Size|Export)(V2)?"
+    r"|Stack(Push|Pop)?(V2)?|TensorArray.*|Iterator(V2)?"
+)
+# May wait for another step or another worker, or hide an op that does.
+_BLOCKING = re.compile(r"Queue|Barrier|[Ss]tage|Mutex|Collective|Accumulator|PyFunc|Call|If|While")
+
+
+@functools.cache
+def _registry() -> Any:
+    return tf.Graph()
+
+
+@functools.cache
+def _registered(op: str) -> Any:
+    return _registry().op_def_for_type(op)
+
+
+def op_def(op: str) -> Any:
+    """The OpDef, or None if no such op is registered (it may name a library function)."""
+    try:
+        return _registered(op)
+    except tf.errors.NotFoundError:
+        return None
+
+
+@functools.cache
+def is_pure(op: str) -> bool:
+    """Its outputs depend on its inputs alone, so it can be moved, copied or dropped."""
+    known = op_def(op)
+    return not (
+        known is None
+        or known.is_stateful
+        or op in CONTROL_FLOW
+        or op in PLACEHOLDERS
+        or any(arg.is_ref for arg in known.input_arg)
+    )
+
+
+@functools.cache
+def has_effect(op: str) -> bool:
+    """Running it once more can be noticed: it writes, consumes, prints or draws random numbers."""
+    known = op_def(op)
+    if known is None:
+        return True
+    touches_state = known.is_stateful or any(arg.is_ref for arg in known.input_arg)
+    return touches_state and not _TRACELESS.fullmatch(op)
+
+
+@functools.cache
+def may_block(op: str) -> bool:
+    return has_effect(op) and (op_def(op) is None or bool(_BLOCKING.search(op)))
+
+
+def attr_default(op: str, name: str) -> Any:
+    """The AttrValue that a node has when it leaves the attribute out, or None."""
+    attrs = known.attr if (known := op_def(op)) else ()
+    return next((a.default_value for a in attrs if a.name == name and a.default_value), None)

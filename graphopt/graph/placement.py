@@ -1,0 +1,133 @@
+"""Where TensorFlow will run each node."""
+
+import functools
+from collections import Counter
+
+from networkx.utils import UnionFind
+
+from graphopt.graph import ops
+from graphopt.graph.devices import Device
+from graphopt.graph.graph import Graph, analysis
+from graphopt.graph.node import Node
+
+_METADATA_OPS = frozenset({"Shape", "Size", "Rank"})
+_ANY = Device()
+
+
+class Placement:
+    """`placement[node]` is the request that the node's colocation group really follows.
+
+    It may leave fields open, as the graph does. Giving it to a new node puts that node alongside.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._requests = {node: Device.parse(node.proto.device) for node in graph}
+        self.groups = _colocation_groups(graph)  # those of two nodes or more
+        self._group_of = {node: group for group in self.groups for node in group}
+        for group in self.groups:
+            self._requests.update(dict.fromkeys(group, self._group_request(group)))
+        self._named = sorted({d.host for d in set(self._requests.values()) if d.job}, key=str)
+        self.client = self._find_client()  # the task that runs the step, and takes open requests
+        self._resolve = functools.cache(self._resolve_host)
+        self._follow_neighbours()
+
+    def __getitem__(self, node: Node) -> Device:
+        return self._requests[node]
+
+    def host(self, node: Node) -> Device:
+        """The task, in one spelling for all its nodes."""
+        return self._resolve(self._requests[node])
+
+    def device(self, node: Node) -> Device:
+        """The task and the device on it. An open device type stays open."""
+        request = self._requests[node]
+        number = None if request.type is None else request.number or 0
+        return Device(*self._resolve(request)[:3], request.type, number)
+
+    def group(self, node: Node) -> list[Node]:
+        return self._group_of.get(node, [node])
+
+    def servers(self) -> list[Device]:
+        """The tasks other than the client that hold variables, and their named peers."""
+        jobs = {self.host(node).job for node in self._requests if node.op in ops.VARIABLES}
+        hosts = {self._resolve(host) for host in self._named if host.job in jobs} - {self.client}
+        return sorted(hosts, key=lambda host: (host.job, host.replica or 0, host.task))
+
+    def _group_request(self, group: list[Node]) -> Device:
+        def precedence(node: Node) -> int:
+            # Importing gives a tied node its leader's device, and a handle's user goes to it.
+            if any(tie is not node for tie in node.ties):
+                return 2
+            return any(tensor.is_handle for tensor in node.inputs)
+
+        request = _ANY
+        for wish in dict.fromkeys(self._requests[node] for node in sorted(group, key=precedence)):
+            if request.agrees_with(wish):
+                request = request.filled_from(wish)
+        return request
+
+    def _find_client(self) -> Device:
+        if self._graph.closed and not any(host.job != "ps" for host in self._named):
+            return _ANY  # whichever worker calls the function
+        storage = {self._requests[n].job for n in self._graph if n.op in ops.VARIABLES}
+        counts = Counter(d.host for d in self._requests.values() if d.job not in (None, "ps"))
+        ranked = [host for host, _ in counts.most_common()]
+        host = next((h for h in ranked if h.job not in storage), ranked[0] if ranked else _ANY)
+        if host.job is None:
+            return Device("worker", None, 0) if self._named else _ANY
+        peers = [h for h in ranked if h.job == host.job and h.task is not None]
+        host = peers[0] if peers else host
+        return Device(host.job, host.replica or None, host.task or 0)
+
+    def _resolve_host(self, request: Device) -> Device:
+        host = request.host._replace(replica=request.replica or None)
+        if host == _ANY or (self.client.job and host.agrees_with(self.client)):
+            return self.client
+        job = host.job or next((h.job for h in self._named if h.task == host.task), None)
+        return Device(job, host.replica, host.task or 0)
+
+    def _follow_neighbours(self) -> None:
+        """The placer's heuristics for nodes whose request leaves it a choice."""
+        graph = self._graph
+        free = [n for n, d in self._requests.items() if d.task is None or d.type is None]
+        free = [node for node in free if node not in self._group_of]
+        for node in free:
+            lone_identity = (
+                node.op == "Identity"
+                and not node.proto.device
+                and not node.controls
+                and graph.dag.out_degree(node) == 1
+            )
+            if node.inputs and (node.op in _METADATA_OPS or lone_identity):
+                self._join(node, node.inputs[0].node)
+        for node in free:
+            if not node.inputs and len(node.dtypes) == 1 and node.op not in ops.PLACEHOLDERS:
+                users = graph.users(node)
+                if len({self.device(user) for user in users}) == 1:
+                    self._join(node, users[0])
+
+    def _join(self, node: Node, neighbour: Node) -> None:
+        own, theirs = self._requests[node], self._requests[neighbour]
+        if own != theirs and own.agrees_with(theirs) and own.agrees_with(self.device(neighbour)):
+            self._requests[node] = own.filled_from(theirs)
+
+
+def _colocation_groups(graph: Graph) -> list[list[Node]]:
+    sets = UnionFind()
+    for node in graph:
+        leaders = [tensor.node for tensor in node.inputs if tensor.is_handle]
+        if leaders and (node.op.endswith("PartitionedCall") or node.op in _MULTI_DEVICE):
+            leaders = []  # the ops inside go to the handles; the call itself does not
+        if leaders or node.ties:
+            sets.union(node, *leaders, *node.ties)
+    groups: dict[Node, list[Node]] = {}
+    for node in graph:
+        if node in sets.parents:
+            groups.setdefault(sets[node], []).append(node)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+_MULTI_DEVICE = frozenset({"If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase"})
+
+placement = analysis(Placement)

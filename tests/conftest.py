@@ -1,0 +1,34 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import pytest
+
+from graphopt.runtime.local import LocalCluster, start_launcher
+
+start_launcher()  # it imports TensorFlow while this process does
+
+
+@pytest.fixture(scope="session")
+def four_ps():
+    """Four ps tasks and a worker with two devices that stand in for GPUs."""
+    with LocalCluster({"ps": 4, "worker": 1}, gpus=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def compare(four_ps):
+    """`with compare(graph, fetches, overrides) as both:` gives a `harness.Both`."""
+    from tests.harness import Both
+
+    return lambda *args, **kwargs: Both(four_ps.target, *args, **kwargs)
+
+
+@pytest.fixture
+def v1_control_flow():
+    """tf.cond and tf.while_loop make Switch and Merge nodes, as in graphs from TensorFlow 1."""
+    import tensorflow as tf
+
+    tf.compat.v1.disable_control_flow_v2()
+    yield
+    tf.compat.v1.enable_control_flow_v2()
