@@ -71,7 +71,7 @@ def show_result(result: RunResult) -> None:
 
 def show_ranking(ranking: Ranking) -> None:
     if ranking.points:
-        _table(ranking.headings, ranking.rows(), range(2, len(ranking.headings) - 1))
+        _table(ranking.headings, ranking.rows(), range(2, len(ranking.headings)))
     _conclusion(ranking.verdict(), ranking.outcome, ranking.notes())
 
 
@@ -80,7 +80,7 @@ def show_places(record: Record, output: str | None) -> None:
     saved = {path.name: str(path) for path in record.files}
     places = {"Output": output, "Config": saved.get("best.yaml"), "Report": saved.get(REPORT)}
     if record.store and record.run_id and not record.problems:
-        places["MLflow"] = record.store.where(record.run_id)
+        places["MLflow"] = record.store.where()
     say()
     for label, place in places.items():
         if place:

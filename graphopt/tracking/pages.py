@@ -72,7 +72,7 @@ def sweep_page(ranking: Ranking, name: str, best_yaml: str | None) -> str:
             plots[key] = charts.against_key(points, key, leader)
     return _template("sweep.html").render(
         title=name,
-        subject=f"a sweep of {len(ranking.points)} points",
+        subject=f"{len(ranking.points)} point{'s' * (len(ranking.points) != 1)}",
         verdict=ranking.verdict(),
         outcome=ranking.outcome,
         notes=ranking.notes(),

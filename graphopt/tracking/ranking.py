@@ -130,10 +130,10 @@ class Ranking:
         if not point.changed:
             return "same graph as stock"
         twin = self.same_graph_as(point)
-        return f"same graph as {twin.name}" if twin else ""
+        return f"same graph as #{twin.number + 1}" if twin else ""
 
     def rows(self) -> list[list[str]]:
-        """Each point's cells under `headings`, best first."""
+        """Each point's cells under `headings`, best first. A remark is a line under the name."""
         ranked = self.ranked
         tied = [ranked[0], *ties] if ranked and (ties := self.ties()) else []
         rest = [point for point in ranked if point not in tied]
@@ -141,8 +141,8 @@ class Ranking:
         places += [(str(place), point) for place, point in enumerate(rest, len(tied) + 1)]
         places += [("-", point) for point in self.points if point.status != "finished"]
         return [
-            [place, point.name, *self._figures(point), self.remark(point)]
-            for place, point in places
+            [place, f"#{p.number + 1} {p.name}\n{self.remark(p)}".strip(), *self._figures(p)]
+            for place, p in places
         ]
 
     def _figures(self, point: Point) -> list[str]:
@@ -159,7 +159,7 @@ class Ranking:
     @property
     def headings(self) -> list[str]:
         timing = ["Speed-up", "95% interval", "Step ms"] if self.timed else []
-        return ["Rank", "Point", *timing, "Transfers", "Notes"]
+        return ["Rank", "Point", *timing, "Transfers"]
 
     def verdict(self) -> str:
         if not (leader := self.leader):
@@ -183,9 +183,8 @@ class Ranking:
             return []
         found = []
         if ties := self.ties():
-            names = "; ".join(point.name for point in ties[:3])
-            more = f" and {len(ties) - 3} more" if len(ties) > 3 else ""
-            found.append(f"It ties{' within noise' if self.timed else ''} with {names}{more}.")
+            others = ties[0].name if len(ties) == 1 else f"{len(ties)} other points"
+            found.append(f"It ties{' within noise' if self.timed else ''} with {others}.")
         if keys := _baseline_keys(ranked[0]):
             found.append(
                 f"Stock also varies with {', '.join(keys)}, so the top ratio need not be the "

@@ -98,14 +98,16 @@ class Store:
         for run in self._call(lambda client: client.search_runs([self.experiment_id], query)):
             self.end(run.info.run_id, "KILLED")
 
-    def where(self, run_id: str) -> str:
-        """How to look at a run."""
+    def where(self) -> str:
+        """How to see the experiment's runs."""
+        # Without this query the UI opens on its pages for language models, which are empty.
+        page = f"/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning"
         if self.uri.startswith("http"):
-            address = re.sub(r"://[^/]*@", "://", self.uri).rstrip("/")
-            return f"{address}/#/experiments/{self.experiment_id}/runs/{run_id}"
-        if _sqlite_path(self.uri) == _sqlite_path(DEFAULT_URI):
-            return "run `mlflow ui` in this folder"
-        return f"run `mlflow ui --backend-store-uri {shlex.quote(redact(self.uri))}`"
+            return re.sub(r"://[^/]*@", "://", self.uri).rstrip("/") + page
+        command = "mlflow ui"
+        if _sqlite_path(self.uri) != _sqlite_path(DEFAULT_URI):
+            command += f" --backend-store-uri {shlex.quote(redact(self.uri))}"
+        return f"run `{command}`, then open http://127.0.0.1:5000{page}"
 
     def _call(self, action: "Callable[[MlflowClient], T]", extra_s: float = 0) -> T:
         """Runs `action` in a thread that can be given up on: database drivers have no timeout."""
@@ -164,7 +166,7 @@ def _experiment(client: "MlflowClient", name: str) -> str:
 
     if client.get_experiment_by_name(name) is None:
         try:
-            # The kind opens the UI on its table of runs, not on the pages for language models.
+            # Or the UI guesses the kind, and asks the user to confirm it.
             kind = {"mlflow.experimentKind": "custom_model_development"}
             client.create_experiment(name, tags=kind)
         except MlflowException as error:

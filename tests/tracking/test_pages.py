@@ -52,14 +52,14 @@ def opened(browser, tmp_path, html, plots):
     """The page, once it is seen to stand alone and to fit the MLflow UI's narrow pane."""
     path = tmp_path / "report.html"
     path.write_text(html, encoding="utf-8")
-    page = browser.new_page(viewport={"width": 700, "height": 900}, bypass_csp=True)
+    page = browser.new_page(viewport={"width": 600, "height": 900}, bypass_csp=True)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(path.as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
     assert page.locator("script").count() == 0
     assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * plots
-    assert page.evaluate("document.documentElement.scrollWidth") <= 700
+    assert page.evaluate("document.documentElement.scrollWidth") <= 600
     return page
 
 
@@ -81,8 +81,8 @@ def test_a_sweeps_report(browser, tmp_path, result):
     points[2].status, points[2].error = "failed", MARKUP
     page = opened(browser, tmp_path, pages.sweep_page(Ranking(points), "sweep", MARKUP), plots=2)
     first, _, failed = (row.all_inner_texts() for row in cells(page, "#ranking"))
-    assert first[:3] == ["1 (tie)", MARKUP, "2.00x"]
-    assert failed[-1] == f"failed: {MARKUP}"
+    assert first[:3] == ["1 (tie)", f"#1 {MARKUP}", "2.00x"]
+    assert failed[1] == f"#3 c\nfailed: {MARKUP}"
 
 
 def cells(page, table):

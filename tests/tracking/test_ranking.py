@@ -18,7 +18,7 @@ def point(number, speedup, graph=None, changed=True, host="a", when=None, key="t
 
 
 def places(ranking):
-    return [tuple(row[:2]) for row in ranking.rows()]
+    return [(row[0], row[1].split()[1]) for row in ranking.rows()]
 
 
 def test_points_whose_intervals_meet_the_leaders_are_ties():
@@ -32,7 +32,7 @@ def test_points_whose_intervals_meet_the_leaders_are_ties():
 def test_equal_graphs_tie_whatever_their_timings():
     ranking = Ranking([point(0, (1.1, 1.2, 1.3), "same"), point(1, (1.9, 2, 2.1), "same")])
     assert places(ranking) == [("1 (tie)", "p1"), ("1 (tie)", "p0")]
-    assert [row[-1] for row in ranking.rows()] == ["same graph as p0", ""]
+    assert [row[1] for row in ranking.rows()] == ["#2 p1\nsame graph as #1", "#1 p0"]
 
 
 def test_the_verdict_rests_on_the_fresh_timing():
