@@ -56,6 +56,7 @@ class Both:
         with graph.as_default():
             self.meta = v1.train.export_meta_graph()
             self._variables = v1.global_variables() + v1.local_variables()
+            self._snapshots = {v.op.name: v.to_proto().snapshot_name for v in self._variables}
         self.stock = self._open(target, self.meta, grappler)
         self.optimized = self._open(target, self.result.meta_graph_def, grappler)
 
@@ -93,7 +94,7 @@ class Both:
 
     def state(self, session):
         """Every original variable, read through the tensor that its collection entry names."""
-        return session.run({v.op.name: v.to_proto().snapshot_name for v in self._variables})
+        return session.run(self._snapshots)
 
     def assert_same_state(self):
         expected, actual = self.state(self.stock), self.state(self.optimized)
