@@ -10,11 +10,13 @@ from graphopt.graph.check import check
 from graphopt.graph.graph import Graph
 from graphopt.graph.transfers import stats
 from graphopt.passes.coalesce_control import coalesce_control
+from graphopt.passes.push_down import push_down
 from graphopt.report import PassReport, Report
 
 Pass = Callable[[Graph, Any, PassReport], None]
 
 PASSES: dict[str, Pass] = {
+    "push_down": push_down,
     "coalesce_control": coalesce_control,
 }
 

@@ -1,0 +1,125 @@
+"""What the rewrites share: recognising ops that pick rows, and building such ops."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphopt.graph.builder import Builder
+from graphopt.graph.frames import frames
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node, Tensor
+from graphopt.graph.placement import placement
+from graphopt.graph.shapes import constant
+
+SCOPE = "graphopt/push_down"
+SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")
+INDEX_BYTES = 4
+
+
+class Refused(Exception):
+    """Why a rewrite that applies is not made."""
+
+
+class Builders:
+    """A Builder beside any node of the graph as it is now, however it is edited later."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._where, self._frames = graph, placement(graph), frames(graph)
+
+    def beside(self, node: Node, on_cpu: bool = False) -> Builder:
+        device = self._where[node]
+        device = device.cpu if on_cpu and device.type == "GPU" else device
+        return Builder(self._graph, SCOPE, device, self._frames.of(node).frame)
+
+
+def picks_rows(graph: Graph, node: Node) -> bool:
+    """A gather along the first axis."""
+    if node.op not in ("Gather", "GatherV2", "ResourceGather"):
+        return False
+    axis = constant(graph, node.inputs[2]) if node.op == "GatherV2" else 0
+    batched = node.op != "Gather" and node.attr("batch_dims").i
+    return not batched and axis is not None and int(axis) == 0
+
+
+def splits_positions(graph: Graph, node: Node) -> bool:
+    """A DynamicPartition of 0, 1, 2..., whose outputs therefore hold each position once."""
+    if node.op != "DynamicPartition" or graph.is_fed(node):
+        return False
+    counting = node.inputs[0].node
+    if counting.op != "Range" or graph.is_fed(counting) or node.inputs[0].dtype != tf.int32:
+        return False
+    return [constant(graph, counting.inputs[port]) for port in (0, 2)] == [0, 1]
+
+
+def outside_sources(nodes: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:
+    """What these nodes wait for, other than one another and constants."""
+    inside = dict.fromkeys(nodes)
+    left_out = {*inside, *without}
+    sources = (source for node in inside for source in node.sources() if source not in left_out)
+    return [node for node in dict.fromkeys(sources) if node.op != "Const" or node.controls]
+
+
+def flat(build: Builder, tensor: Tensor) -> Tensor:
+    return build("Reshape", tensor, [-1])
+
+
+def leading(build: Builder, shape: Tensor) -> Tensor:
+    """A shape without its last dimension, the width of a row."""
+    return build("StridedSlice", shape, [0], [-1], [1])
+
+
+def numbered(build: Builder, shape: Tensor) -> Tensor:
+    """0, 1, 2... in this shape."""
+    return build("Reshape", build("Range", 0, build("Prod", shape, 0), 1), shape)
+
+
+def members_of(
+    build: Builder, positions: Tensor, total: Tensor, members: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Which `members` are among one part's `positions` (of `total`), and where in them."""
+    ranks = build("Range", 1, build("AddV2", build("Size", positions), 1), 1)
+    found = build.gather(build("UnsortedSegmentSum", ranks, positions, total), members)
+    which = flat(build, build("Where", build("Greater", found, 0)))
+    return which, build("Sub", build.gather(found, which), 1)
+
+
+def mean_divisor(build: Builder, counts: Tensor, op: str) -> Tensor | None:
+    """The column by which a SparseSegment op or its gradient divides, for bags of these sizes."""
+    if "Sum" in op:
+        return None
+    divisor = build("Reshape", build("Maximum", counts, 1), [-1, 1])
+    return build("Sqrt", divisor) if "SqrtN" in op else divisor
+
+
+class Path:
+    """One of two ways to compute some rows. The one not taken gets no input and gives no rows.
+
+    That needs no Switch, so the tensors of both can still be packed and fused with others.
+    """
+
+    def __init__(self, build: Builder, taken: Tensor) -> None:
+        self._build, self._taken = build, build.cast(taken, tf.int32)
+        self._end = build("Mul", self._taken, [np.iinfo(np.int32).max])
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        return self._build("StridedSlice", tensor, [0], self._end, [1])
+
+    def count(self, count: Tensor) -> Tensor:
+        return self._build("Mul", count, self._taken)
+
+
+Cost = Sequence[tuple[Tensor, int]]  # terms of a count and the bytes of each
+
+
+def cheaper_path(build: Builder, first: Cost, second: Cost) -> tuple[Path, Path]:
+    """Takes the first only in steps where it costs less."""
+
+    def total(cost: Cost) -> Any:
+        terms = [build("Mul", build.cast(count, tf.int64), size) for count, size in cost]
+        return build("AddN", terms)
+
+    is_first = build("Less", total(first), total(second))
+    return Path(build, is_first), Path(build, build("LogicalNot", is_first))
