@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from graphopt.errors import GraphOptError
 
 if TYPE_CHECKING:
-    from graphopt.api import optimize_graph
+    from graphopt.api import optimize, optimize_graph
 
-__all__ = ["GraphOptError", "optimize_graph"]
+__all__ = ["GraphOptError", "optimize", "optimize_graph"]
 
 # Imported on first use, since they load TensorFlow.
 _HOMES = {
+    "optimize": "graphopt.api",
     "optimize_graph": "graphopt.api",
 }
 

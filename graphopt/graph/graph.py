@@ -41,6 +41,7 @@ class Graph:
         # A closed graph is a function's body: it always runs whole, and nothing inside it can be
         # fetched or fed.
         self.closed = closed
+        self.client: Device | None = None  # the task that runs it, where the caller knows that
         self.fetches: dict[Node, None] = {}  # the step, which is what the passes speed up
         self.roots: dict[Node, None] = {}  # all that may be run by name, the fetches included
         self.feeds: dict[Tensor, None] = {}

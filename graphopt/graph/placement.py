@@ -68,6 +68,8 @@ class Placement:
         return request
 
     def _find_client(self) -> Device:
+        if self._graph.client is not None:
+            return self._graph.client
         if self._graph.closed and not any(host.job != "ps" for host in self._named):
             return _ANY  # whichever worker calls the function
         storage = {self._requests[n].job for n in self._graph if n.op in ops.VARIABLES}

@@ -24,7 +24,7 @@ def start_server(
     except tf.errors.UnknownError:
         raise ClusterError(f"cannot serve {cluster.describe(task)}: the port is taken") from None
     if loopback:
-        _confine_to_loopback(split_address(cluster.address(task))[1])
+        confine_to_loopback(split_address(cluster.address(task))[1])
     server.start()
     return server
 
@@ -48,22 +48,29 @@ def _device_config(gpus: int, streams: int) -> Any:
     return config
 
 
-def _confine_to_loopback(port: int) -> None:
+def confine_to_loopback(port: int) -> None:
     """TensorFlow listens on every interface, whatever host its address names."""
+    if not bind_listeners_to_loopback(port):
+        raise ClusterError("cannot keep a task on loopback: that needs Linux 5.7 or later")
+    if _has_outside_peer(port):
+        raise ClusterError(f"another host connected to port {port} while its task was starting")
+
+
+def bind_listeners_to_loopback(port: int) -> bool:
+    """Whether this process has a socket listening on the port, and now on loopback alone."""
     confined = False
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):  # not a socket, or not one that we may bind
             found = socket.socket(fileno=int(descriptor))
             try:
-                if found.family != socket.AF_UNIX and found.getsockname()[1] == port:
-                    found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and found.family != socket.AF_UNIX and found.getsockname()[1] == port:
+                    if found.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) != b"lo\0":
+                        found.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
                     confined = True
             finally:
                 found.detach()
-    if not confined:
-        raise ClusterError("cannot keep a task on loopback: that needs Linux 5.7 or later")
-    if _has_outside_peer(port):
-        raise ClusterError(f"another host connected to port {port} while its task was starting")
+    return confined
 
 
 def _has_outside_peer(port: int) -> bool:

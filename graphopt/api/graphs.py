@@ -16,9 +16,10 @@ from graphopt.config.loading import load_optimizer_config
 from graphopt.config.passes import OptimizerConfig
 from graphopt.errors import GraphError
 from graphopt.formats.files import MAX_BYTES
+from graphopt.formats.library import Library
 from graphopt.formats.meta_graph import declare_meta_graph, to_meta_graph_def
 from graphopt.graph.graph import Graph
-from graphopt.pipeline import run_pipeline
+from graphopt.nested import Rewriter, refuse_new_layouts
 from graphopt.report import Report
 
 
@@ -56,10 +57,29 @@ def optimize_graph(
                 raise GraphError(f"{role}: {error}") from None
         if meta is not None:
             declare_meta_graph(editable, meta)
-        report = run_pipeline(editable, settings)
-        rewritten = editable.to_graph_def()
+        report, rewritten, streams = _rewrite(editable, graph_def, meta, settings)
     new_meta = None if meta is None else to_meta_graph_def(editable, meta, rewritten)
-    return Optimized(rewritten, new_meta, report, editable.streams_per_gpu)
+    return Optimized(rewritten, new_meta, report, streams)
+
+
+def _rewrite(
+    graph: Graph, original: Any, meta: Any, settings: OptimizerConfig
+) -> tuple[Report, Any, int]:
+    """The report, the new GraphDef, and the streams that it needs on each GPU."""
+    library = Library(original.library.function)
+    has_objects = meta is not None and meta.HasField("object_graph_def")
+    rewriter = Rewriter(library, settings, portable=has_objects)
+    if has_objects:  # from a TensorFlow 2 SavedModel, whose loader reads only the functions
+        refuse_new_layouts(settings, "the SavedModel's objects")
+        report = rewriter.callees(graph)
+    else:
+        report = rewriter.graph(graph)
+    if library and not report.changed:  # inlining alone gains nothing
+        rewritten = GraphDef()
+        rewritten.CopyFrom(original)
+    else:
+        rewritten = graph.to_graph_def()
+    return report, rewritten, rewriter.streams_per_gpu
 
 
 @contextlib.contextmanager

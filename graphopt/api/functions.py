@@ -1,0 +1,171 @@
+"""The library call for `tf.function`s."""
+
+import functools
+import inspect
+import os
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graphopt.api.graphs import collection_paused
+from graphopt.config.loading import load_optimizer_config
+from graphopt.config.passes import OptimizerConfig
+from graphopt.errors import GraphError
+from graphopt.formats import tf_private
+from graphopt.formats.function import Argument
+from graphopt.formats.library import CALLS, Library
+from graphopt.graph.devices import Device
+from graphopt.graph.node import Node
+from graphopt.graph.shapes import shape_from_proto
+from graphopt.nested import Rewriter, refuse_new_layouts
+from graphopt.report import Report
+
+
+def optimize(
+    function: Callable[..., Any] | None = None,
+    overrides: Sequence[str] = (),
+    config: str | os.PathLike[str] | OptimizerConfig | None = None,
+) -> Any:
+    """A `tf.function` that does what `function` does, with each trace rewritten to run faster.
+
+    Use it as `step = optimize(step)`, `@optimize` or `@optimize(overrides=[...])`. A plain Python
+    function is made a `tf.function` first. `overrides` are words as on the command line, and apply
+    on top of the YAML file `config`.
+    """
+    settings = load_optimizer_config(overrides, config)
+    refuse_new_layouts(settings, "your program")
+    if function is None:
+        return functools.partial(optimize, config=settings)
+    if not callable(function):
+        raise GraphError(
+            f"optimize takes a tf.function, not a {type(function).__name__}; "
+            "for a graph, use optimize_graph"
+        )
+    if not isinstance(function, tf_private.Function):
+        function = tf.function(function)
+    return OptimizedFunction(function, settings)
+
+
+class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
+    """Each of its traces is one call of the original, whose callee is then swapped.
+
+    So TensorFlow itself sees to arguments, captures, new variables and gradients.
+    `reports` has a Report for each trace, oldest first.
+    """
+
+    def __init__(self, original: Any, settings: OptimizerConfig) -> None:
+        self.original, self._settings = original, settings
+        self.reports: list[Report] = []
+        self._methods: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._caller = threading.local()
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            return self._trace(args, kwargs)
+
+        name = getattr(original, "__name__", original.name)
+        self.__name__ = traced.__name__ = name
+        self.__doc__ = original.__doc__
+        self._signature = inspect.signature(original.python_function)
+        traced.__signature__ = self._signature  # type: ignore[attr-defined]
+        super().__init__(
+            traced,
+            original.name,
+            input_signature=original.input_signature,
+            autograph=False,
+            reduce_retracing=tf_private.reduces_retracing(original),
+        )
+
+    @property
+    def report(self) -> Report | None:
+        """That of the latest trace, or None before the first."""
+        return self.reports[-1] if self.reports else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._noting(super().__call__, args, kwargs)
+
+    def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._noting(super().get_concrete_function, args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        bound = self.original.__get__(instance, owner)
+        if not isinstance(bound, tf_private.Function):  # the instance is an argument like any other
+            return types.MethodType(self, instance)
+        if instance not in self._methods:
+            self._methods[instance] = OptimizedFunction(bound, self._settings)
+        return self._methods[instance]
+
+    def _noting(self, method: Any, args: Any, kwargs: Any) -> Any:
+        """A trace sees stand-ins for the variables among its arguments, which have no device."""
+        self._caller.given = args, kwargs
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._caller.given = None
+
+    def _trace(self, args: Any, kwargs: Any) -> Any:
+        if tf.executing_eagerly():  # under tf.config.run_functions_eagerly
+            return self.original(*args, **kwargs)
+        stand_ins = self._variables_among((args, kwargs))
+        given = self._variables_among(getattr(self._caller, "given", None)) if stand_ins else []
+        passed = {a.handle.ref(): b.handle for a, b in zip(stand_ins, given, strict=False)}
+        result = self.original(*args, **kwargs)
+        graph = tf.compat.v1.get_default_graph()
+        calls = [op for op in graph.get_operations() if op.type in CALLS]
+        if calls:
+            with collection_paused():
+                self.reports.append(_rewrite(calls[-1], passed, self._settings))
+        return result
+
+    def _variables_among(self, call: Any) -> list[Any]:
+        if call is None:
+            return []
+        bound = self._signature.bind_partial(*call[0], **call[1])
+        bound.apply_defaults()
+        found = []
+        for leaf in tf.nest.flatten(dict(bound.arguments)):
+            if isinstance(leaf, tf.Variable) or type(leaf).__name__ == "ShardedVariable":
+                found += getattr(leaf, "variables", [leaf])
+        return [variable for variable in found if not hasattr(variable, "values")]  # not mirrored
+
+
+def _rewrite(call: Any, passed: dict[Any, Any], settings: OptimizerConfig) -> Report:
+    library = Library(tf_private.functions_of(call.graph))
+    known, name = set(library), call.get_attr("f").name
+    rewriter = Rewriter(library, settings, portable=True)
+    if reason := library.why_whole(Node(call.node_def)) or _why_not_here():
+        return rewriter.left_whole(name, reason)
+    captured = {inner.ref(): outer for outer, inner in call.graph.captures} | passed
+    arguments = [_describe(tensor, captured.get(tensor.ref())) for tensor in call.inputs]
+    new_name, report = rewriter.function(name, arguments, Device())
+    if new_name != name:
+        needed = [*library.used_by(library[new_name].node_def), library[new_name]]
+        tf_private.redirect_call(
+            call, new_name, [f for f in needed if f.signature.name not in known]
+        )
+    return report
+
+
+def _why_not_here() -> str | None:
+    if tf_private.is_compiling():
+        return "its caller is compiled by XLA"
+    if tf_private.is_saving():
+        return "it was traced for a SavedModel, which must stay differentiable"
+    return None
+
+
+def _describe(tensor: Any, source: Any) -> Argument:
+    """`source` is the tensor outside the trace that `tensor` stands for, if that is known."""
+    if tensor.dtype != tf.resource:
+        return Argument(None if tensor.shape.rank is None else tuple(tensor.shape.as_list()))
+    device = Device.parse("" if source is None else source.device)
+    if device.job == "localhost":  # there is no cluster
+        device = Device(type=device.type, number=device.number)
+    if (held := tf_private.variable_behind(tensor)) is None:
+        return Argument(device=str(device))
+    return Argument(shape_from_proto(held.shape), str(device), held.dtype)

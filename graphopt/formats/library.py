@@ -1,0 +1,77 @@
+"""A graph's functions by name, and the nodes that refer to them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from graphopt.graph.node import Node
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+FUNCTIONAL = CALLS | LOOPS | BRANCHES
+
+_XLA_MARKS = ("_XlaMustCompile", "_XlaCompile", "_tpu_replicate")
+_KEEP_MARKS = ("_noinline", "_implements", "api_implements")
+
+
+class Library(dict[str, Any]):
+    """FunctionDefs by name."""
+
+    def __init__(self, functions: Iterable[Any] = ()) -> None:
+        super().__init__((function.signature.name, function) for function in functions)
+
+    def add(self, function: Any) -> str:
+        """Names a rewritten function after its contents, so that no two versions share a name."""
+        digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
+        function.signature.name += f"_graphopt_{digest[:12]}"
+        self[function.signature.name] = function
+        return str(function.signature.name)
+
+    def used_by(self, node_defs: Iterable[Any]) -> list[Any]:
+        """The functions that the nodes need, directly or through others."""
+        found: dict[str, Any] = {}
+        pending = [node_defs]
+        while pending:
+            for proto in pending.pop():
+                for name in (proto.op, *(called.name for called in references(proto))):
+                    if name in self and name not in found:
+                        found[name] = self[name]
+                        pending.append(self[name].node_def)
+        return [found[name] for name in sorted(found)]
+
+    def why_whole(self, node: Node) -> str | None:
+        """Why the functions of a call, a loop or a branch must stay as they are, if they must."""
+        called = references(node.proto)
+        if any(each.name not in self or each.attr for each in called):
+            return "its function is not spelled out in the graph"
+        marks = [node.proto.attr, *(self[each.name].attr for each in called)]
+        if any(_is_set(attrs, _XLA_MARKS) for attrs in marks):
+            return "it is compiled by XLA"
+        if any(_is_set(attrs, _KEEP_MARKS) for attrs in marks):
+            return "its function is marked to be kept as one unit"
+        if node.op in CALLS:
+            return "it has an executor of its own" if node.attr("executor_type").s else None
+        if not _is_set(node.proto.attr, ["_lower_using_switch_merge"]):
+            return "TensorFlow runs all of it on one device"
+        return None
+
+
+def references(proto: Any) -> list[Any]:
+    """The NameAttrLists by which a NodeDef names functions. Editing one edits the node."""
+    return list(_references(proto.attr))
+
+
+def _references(attrs: Any) -> Iterator[Any]:
+    for key in sorted(attrs):
+        value = attrs[key]
+        if (kind := value.WhichOneof("value")) == "func":
+            yield value.func
+        elif kind == "list":
+            yield from value.list.func
+
+
+def _is_set(attrs: Any, keys: Iterable[str]) -> bool:
+    return any(
+        key in attrs and (attrs[key].b or attrs[key].WhichOneof("value") != "b") for key in keys
+    )

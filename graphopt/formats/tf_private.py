@@ -1,0 +1,66 @@
+"""All that the `tf.function` support takes from TensorFlow's private API.
+
+tests/functions/test_tf_private.py checks each item against the installed TensorFlow.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.function.polymorphism.function_type import FunctionType
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
+from tensorflow.python.saved_model import save_context
+
+# The class of every tf.function. ClusterCoordinator.schedule traces only its instances.
+Function: Any = tf.__internal__.function.Function
+
+
+def reduces_retracing(function: Any) -> bool:
+    return bool(function._reduce_retracing)
+
+
+def is_compiling() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_saving() -> bool:
+    return bool(save_context.in_save_context())
+
+
+def variable_behind(handle: Any) -> Any:
+    """A proto with the variable's `dtype` and `shape`, or None for any other tensor."""
+    if handle.dtype != tf.resource:
+        return None
+    held = getattr(get_eager_safe_handle_data(handle), "shape_and_type", ())
+    return held[0] if len(held) == 1 else None  # a table has two types, and an iterator none
+
+
+def functions_of(graph: Any) -> list[Any]:
+    """The FunctionDefs that a graph under construction can call."""
+    return [function.cached_definition for function in graph._functions.values()]
+
+
+def redirect_call(call: Any, name: str, functions: Iterable[Any]) -> None:
+    """Makes a call op run the function `name`, one of the new `functions`.
+
+    They are registered here and on the cluster for as long as the op's graph lives. The op keeps
+    its gradient, which is that of the function that it was made for.
+    """
+    runtime = context.context()
+    for function in functions:
+        if not runtime.has_function(function.signature.name):
+            runtime.add_function_def(function)
+        call.graph._add_function(AtomicFunction(function.signature.name, runtime, FunctionType([])))
+    call._set_func_attr("f", name)
+
+
+def partition_graphs_of(run: Any) -> Any:
+    """Calls `run`, and gives the RunMetadata of the functions that this process ran for it."""
+    context.enable_run_metadata()
+    try:
+        run()
+        return context.export_run_metadata()
+    finally:
+        context.disable_run_metadata()

@@ -1,0 +1,219 @@
+"""Runs the pipeline on a graph and on the functions inside it: calls, loops and branches."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from graphopt.config.passes import OptimizerConfig
+from graphopt.errors import ConfigError, GraphError
+from graphopt.formats.function import Argument, Body, colocate_with_resources
+from graphopt.formats.inlining import MAX_DEPTH, inline_calls
+from graphopt.formats.library import BRANCHES, FUNCTIONAL, LOOPS, Library, references
+from graphopt.graph.check import check
+from graphopt.graph.devices import Device
+from graphopt.graph.effects import step_nodes
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node, Tensor
+from graphopt.graph.placement import placement
+from graphopt.graph.shapes import shapes, variable_of
+from graphopt.pipeline import run_pipeline
+from graphopt.report import GraphStats, PassReport, Report
+
+STAGE = "functions"  # its name in a report, beside the passes'
+
+
+class Rewriter:
+    """Adds the functions that it rewrites to `library`, beside the originals.
+
+    `portable` functions name no task of their own: any worker may call them, and they load
+    without a cluster.
+    """
+
+    def __init__(self, library: Library, config: OptimizerConfig, portable: bool = False) -> None:
+        self._library, self._config, self._portable = library, config, portable
+        # Only the graph that makes a variable can lay it out anew.
+        fuse = replace(config.passes.fuse_and_shard, num_shards=None, merge_tables=False)
+        self._inner_config = replace(config, passes=replace(config.passes, fuse_and_shard=fuse))
+        self._depth = 0
+        self.streams_per_gpu = 1
+
+    def graph(self, graph: Graph) -> Report:
+        """Rewrites it in place. If the report has no change, go on with the original instead."""
+        if not any(node.op in FUNCTIONAL for node in graph):
+            return self._passes(graph)
+        return self._inlined_graph(graph, inline_calls(graph, self._library))
+
+    def callees(self, graph: Graph) -> Report:
+        """Rewrites the functions that the step calls, and nothing of the graph itself."""
+        stage = PassReport(STAGE)
+        return _combined(_nothing(), stage, self._functions_in(graph, stage))
+
+    def left_whole(self, name: str, reason: str) -> Report:
+        report = _nothing()
+        report.passes.append(PassReport(STAGE))
+        report.passes[0].skip(name, reason)
+        return report
+
+    def function(
+        self, name: str, arguments: Sequence[Argument], caller: Device
+    ) -> tuple[str, Report]:
+        """The name of the rewritten function, which is `name` if nothing could be improved."""
+        try:
+            body = Body(self._library[name], self._library, arguments)
+            graph = body.graph
+            graph.client = caller
+            inlined = inline_calls(graph, self._library)
+            check(graph)
+        except GraphError as error:
+            return name, self.left_whole(name, str(error))
+        devices = {node: node.proto.device for node in graph}
+        self._depth += 1
+        report = self._inlined_graph(graph, inlined)
+        self._depth -= 1
+        if not report.changed:
+            return name, report
+        if self._portable:
+            moved = [node for node in graph if devices.get(node) != node.proto.device]
+            resources = [node for node in body.arguments if node.output().is_handle]
+            colocate_with_resources(graph, moved, resources)
+            if any(node.op == "Bitcast" and node not in devices for node in graph):
+                _refuse_gradients(graph)
+        return self._library.add(body.to_function()), report
+
+    def _inlined_graph(self, graph: Graph, inlined: list[str]) -> Report:
+        check(graph)
+        stage = PassReport(STAGE)
+        inner = self._functions_in(graph, stage)
+        report = _combined(self._passes(graph), stage, inner)
+        if report.changed and inlined:
+            for name in inlined:
+                stage.rewrote("inlined call", name)
+            report.passes[:] = [stage, *(done for done in report.passes if done is not stage)]
+        return report
+
+    def _passes(self, graph: Graph) -> Report:
+        report = run_pipeline(graph, self._inner_config if graph.closed else self._config)
+        self.streams_per_gpu = max(self.streams_per_gpu, graph.streams_per_gpu)
+        return report
+
+    def _functions_in(self, graph: Graph, stage: PassReport) -> list[tuple[str, Report]]:
+        """Points the step's nodes at rewritten functions. Gives a report for each function."""
+        reports = []
+        changed = []
+        for node in [node for node in step_nodes(graph) if node.op in FUNCTIONAL]:
+            reason = self._library.why_whole(node)
+            if reason or self._depth == MAX_DEPTH:
+                stage.skip(node.name, reason or "it is nested too deeply")
+                continue
+            arguments = self._arguments(graph, node)
+            caller = Device() if self._portable else placement(graph).host(node)
+            for reference in references(node.proto):
+                name, report = self.function(reference.name, arguments, caller)
+                reports.append((node.name, report))
+                if name != reference.name:
+                    stage.rewrote("rewritten function", node.name, reference.name)
+                    reference.name = name
+                    changed.append(node.proto)
+        known = {function.signature.name for function in graph.shell.library.function}
+        added = (f for f in self._library.used_by(changed) if f.signature.name not in known)
+        graph.shell.library.function.extend(added)
+        return reports
+
+    def _arguments(self, graph: Graph, node: Node) -> list[Argument]:
+        passed = node.inputs[1:] if node.op in BRANCHES else node.inputs
+        known = [_describe(graph, tensor) for tensor in passed]
+        if node.op not in LOOPS:
+            return known
+        # Of a value that the loop changes, only the rank holds for every iteration.
+        kept = _passed_through(self._library[node.attr("body").func.name])
+        return [
+            argument if port in kept else Argument(_rank_only(shapes(graph).of(node.output(port))))
+            for port, argument in enumerate(known)
+        ]
+
+
+def refuse_new_layouts(config: OptimizerConfig, owner: str) -> None:
+    fuse = config.passes.fuse_and_shard
+    if "fuse_and_shard" in dict(config.enabled_passes()) and fuse.relays_variables:
+        key = "merge_tables" if fuse.merge_tables else "num_shards"
+        raise ConfigError(
+            f"passes.fuse_and_shard.{key} would replace variables that {owner} owns. To split "
+            "tables, give ParameterServerStrategy a variable_partitioner"
+        )
+
+
+def _describe(graph: Graph, tensor: Tensor) -> Argument:
+    if tensor.dtype != tf.resource:
+        return Argument(shapes(graph).of(tensor))
+    where = placement(graph)
+    device = str(where[tensor.node]) if tensor.node.op not in FUNCTIONAL else ""
+    if (variable := variable_of(tensor)) is None:
+        return Argument(device=device)
+    name = variable.attr("shared_name").s.decode(errors="replace") or variable.name
+    return Argument(shapes(graph).stored(tensor), device, variable.attr("dtype").type, name)
+
+
+def _passed_through(body: Any) -> set[int]:
+    """The positions at which a loop's body returns its own argument."""
+    copies = {f"{n.name}:output:0": n.input[0] for n in body.node_def if n.op == "Identity"}
+    kept = set()
+    pairs = zip(body.signature.input_arg, body.signature.output_arg, strict=False)
+    for position, (argument, result) in enumerate(pairs):
+        source = body.ret.get(result.name)
+        for _ in range(MAX_DEPTH):
+            source = copies.get(source, source)
+        if source == argument.name:
+            kept.add(position)
+    return kept
+
+
+def _rank_only(shape: Any) -> Any:
+    return None if shape is None else (None,) * len(shape)
+
+
+def _refuse_gradients(graph: Graph) -> None:
+    """Once saved and loaded, a function is differentiated as it stands, and a gradient would end
+    unnoticed at a Bitcast."""
+    for result in list(graph.fetches):
+        if result.inputs and (dtype := result.inputs[0].dtype).is_floating:
+            source = result.inputs[0].node
+            if source not in graph.pinned:
+                proto = NodeDef(name="graphopt/no_gradient", op="PreventGradient")
+                proto.attr["T"].type = dtype.as_datatype_enum
+                proto.attr["message"].s = b"graphopt rewrote this function; use the original"
+                graph.rewire(result, [graph.add(proto, result.inputs).output()])
+
+
+def _nothing() -> Report:
+    return Report(GraphStats(0, 0, ()), GraphStats(0, 0, ()), [])
+
+
+def _combined(outer: Report, stage: PassReport, inner: list[tuple[str, Report]]) -> Report:
+    """One report, in which a function counts once however often it runs."""
+    passes = [stage, *outer.passes]
+    for scope, report in inner:
+        outer.before = _sum(outer.before, report.before, scope)
+        outer.after = _sum(outer.after, report.after, scope)
+        for done in report.passes:
+            total = next((each for each in passes if each.name == done.name), None)
+            if total is None:
+                passes.append(total := PassReport(done.name))
+            total.seconds += done.seconds
+            total.rewrites += [replace(r, subject=_in(scope, r.subject)) for r in done.rewrites]
+            total.skipped += [replace(s, subject=_in(scope, s.subject)) for s in done.skipped]
+            total.details |= {f"{scope}: {key}": value for key, value in done.details.items()}
+    outer.passes = passes if stage.rewrites or stage.skipped else passes[1:]
+    return outer
+
+
+def _sum(outer: GraphStats, inner: GraphStats, scope: str) -> GraphStats:
+    moved = (replace(each, tensor=_in(scope, each.tensor)) for each in inner.transfers)
+    edges = outer.control_edges + inner.control_edges
+    return GraphStats(outer.nodes + inner.nodes, edges, (*outer.transfers, *moved))
+
+
+def _in(scope: str, subject: str) -> str:
+    return f"^{scope}/{subject[1:]}" if subject.startswith("^") else f"{scope}/{subject}"
