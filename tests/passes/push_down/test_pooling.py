@@ -143,6 +143,55 @@ def test_a_whole_table_read_then_pooled_through_every_pass(compare, trains):
         assert not again.report.changed
 
 
+def shared_table(ids):
+    weights = table(2)
+    return sum(tf.reduce_mean(v1.nn.embedding_lookup(weights, bag), 1) for bag in (ids, ids // 2))
+
+
+def ragged_mean(ids):
+    bags = tf.ragged.boolean_mask(ids, ids % 7 > 0)
+    return tf.reduce_mean(v1.nn.embedding_lookup(table(), bags), 1)
+
+
+def unsorted_segments(ids):
+    return tf.math.unsorted_segment_sum(v1.nn.embedding_lookup(table(2), ids), ids % 5 - 1, 4) / 99
+
+
+def counted_segments(ids):
+    segments = tf.range(tf.size(ids)) // LENGTH
+    return tf.sparse.segment_sqrt_n(table().read_value(), tf.reshape(ids, [-1]), segments, 9)
+
+
+def feature_column(ids):
+    columns = v1.feature_column
+    column = columns.embedding_column(columns.categorical_column_with_identity("ids", ROWS), 16)
+    return columns.input_layer({"ids": ids}, [column])
+
+
+def in_a_branch(ids):
+    weights = table(resource=False)
+    pool = lambda: tf.reduce_mean(v1.nn.embedding_lookup(weights, ids), 1)  # noqa: E731
+    return tf.cond(ids[0, 0] > 0, pool, lambda: tf.zeros([BAGS, WIDTH]))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [shared_table, ragged_mean, unsorted_segments, counted_segments, feature_column, in_a_branch],
+)
+def test_other_ways_to_pool_through_every_pass(compare, v1_control_flow, build):
+    with model(2) as graph:
+        ids = v1.placeholder(tf.int64, [None, LENGTH])
+        pooled = build(ids)
+        optimizer = v1.train.MomentumOptimizer(0.01, 0.9)
+        train = optimizer.minimize(tf.nn.l2_loss(pooled), colocate_gradients_with_ops=True)
+    values = rng.integers(1, ROWS, (BAGS, LENGTH))
+    with compare(graph, [train, pooled]) as both:
+        assert "pool on the ps" in kinds(both), both.reasons()
+        both.run({ids: values})
+        both.run({ids: np.where(values == values[0, 0], 0, values % 3)})
+        both.run({ids: values}, pooled)
+
+
 def test_the_rows_can_no_longer_be_fed(compare):
     with model(1) as graph:
         rows = v1.nn.embedding_lookup(table(), v1.placeholder(tf.int64, [None, LENGTH]))
