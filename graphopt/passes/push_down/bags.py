@@ -14,12 +14,17 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import ancestors
 from graphopt.graph.placement import placement
 from graphopt.graph.shapes import Shape, constant, shapes
-from graphopt.passes.push_down.rows import SPARSE_POOL, Refused, picks_rows, splits_positions
+from graphopt.passes.push_down.rows import (
+    SPARSE_POOL,
+    STITCHES,
+    Refused,
+    picks_rows,
+    stitches_a_split,
+)
 from graphopt.report import PassReport
 
 REDUCTIONS = ("Sum", "Mean")
 _SEGMENT_SUMS = ("SegmentSum", "UnsortedSegmentSum")
-_STITCHES = ("DynamicStitch", "ParallelDynamicStitch")
 # What `embedding_lookup` applies to ids on their way to a part. Every id gets through.
 _ROUTING = (
     *("DynamicPartition", "FloorDiv", "FloorMod", "Sub", "Select", "SelectV2"),
@@ -51,7 +56,7 @@ class Bag:
 
     @property
     def stitch(self) -> Node | None:
-        return next((node for node in self.chain if node.op in _STITCHES), None)
+        return next((node for node in self.chain if node.op in STITCHES), None)
 
     @property
     def picker(self) -> Node | None:
@@ -103,7 +108,7 @@ def _match(graph: Graph, pool: Node) -> Bag | None:
     def trace(node: Node, below: list[Node]) -> Bag | None:
         if is_lookup(node):
             return Bag(pool, [node], below)
-        if node.op in _STITCHES:
+        if node.op in STITCHES:
             parts = [tensor.node for tensor in node.inputs[len(node.inputs) // 2 :]]
             return Bag(pool, parts, [node, *below]) if all(map(is_lookup, parts)) else None
         if len(below) == _LONGEST_CHAIN:
@@ -148,11 +153,8 @@ def _check_form(graph: Graph, bag: Bag) -> None:
         shape = known.of(weights := bag.weights(product))
         if weights.node in bag.nodes or not shape or len(shape) != rank or shape[-1] != 1:
             raise Refused("the weights are not one number for each row")
-    if bag.stitch:
-        positions = bag.stitch.inputs[: len(bag.gathers)]
-        split = positions[0].node
-        if not splits_positions(graph, split) or list(positions) != split.outputs:
-            raise Refused("the table's parts are not stitched as embedding_lookup does it")
+    if bag.stitch and not stitches_a_split(graph, bag.stitch):
+        raise Refused("the table's parts are not stitched as embedding_lookup does it")
     pickers = [node for node in (*bag.chain, pool) if node is bag.picker or picks_rows(graph, node)]
     if len(pickers) > 1 or (bag.picker and not _uses_every_row(graph, bag, bag.picker)):
         raise Refused("some rows may be in no bag, and a bad id among them must still fail")

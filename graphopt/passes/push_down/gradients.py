@@ -1,5 +1,6 @@
 """Sends a pooled lookup's gradient as one row a bag, and spreads it over the ids on the ps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from graphopt.graph.shapes import shapes
 from graphopt.passes.push_down.bags import Bag
 from graphopt.passes.push_down.rows import (
     INDEX_BYTES,
+    STITCHES,
     Builders,
     Path,
     Refused,
@@ -27,6 +29,7 @@ from graphopt.passes.push_down.rows import (
     outside_sources,
     picks_rows,
     splits_positions,
+    stitches_a_split,
 )
 from graphopt.report import PassReport
 
@@ -74,22 +77,25 @@ def _trace(graph: Graph, start: Node, width: int) -> Expansion:
     def users(node: Node) -> list[Node]:
         return [user for user in graph.consumers(node.output()) if needed[user]]
 
-    def follow(node: Node, scaling: str) -> list[Node]:
+    def follow(node: Node, also: Callable[[Node], bool]) -> list[Node]:
         """The node and those after it that keep its rows and their order."""
         nodes = [node]
         while len(after := users(nodes[-1])) == 1 and after[0].inputs[0].node is nodes[-1]:
             user = after[0]
-            if user.op == scaling and where.host(user) == where.host(start):
-                factor = known.of(user.inputs[1])
-                keeps_rows = factor == () if scaling == "RealDiv" else factor == (None, 1)
-            else:
-                keeps_rows = user.op in ("Identity", "Reshape")
+            keeps_rows = user.op in ("Identity", "Reshape") or also(user)
             if not keeps_rows or (known.of(user.output()) or (None,))[-1] != width:
                 break
             nodes.append(user)
         if known.rank(nodes[-1].output()) != 2:
             raise Refused("it is changed on the worker first")
         return nodes
+
+    def divides_all(node: Node) -> bool:
+        is_local = where.host(node) == where.host(start)
+        return node.op == "RealDiv" and is_local and known.of(node.inputs[1]) == ()
+
+    def masks_nothing(node: Node) -> bool:
+        return node.op == "Mul" and _is_all_ones(graph, node.inputs[1])
 
     def receiver(last: Node) -> Node:
         hosts = {where.host(user) for user in users(last)}
@@ -100,10 +106,10 @@ def _trace(graph: Graph, start: Node, width: int) -> Expansion:
     source = known.of(start.inputs[0])
     if not source or (start.op == "Tile" and source[-1] != width):
         raise Refused("its shape is unknown")
-    expansion = Expansion(follow(start, "RealDiv"), width)
+    expansion = Expansion(follow(start, divides_all), width)
     parts = users(expansion.trunk[-1])
     if all(picks_rows(graph, n) and splits_positions(graph, n.inputs[1].node) for n in parts):
-        for nodes in (follow(part, "Mul") for part in parts):
+        for nodes in (follow(part, masks_nothing) for part in parts):
             expansion.branches.append(_Branch(nodes, receiver(nodes[-1])))
     else:
         expansion.branches.append(_Branch([], receiver(expansion.trunk[-1])))
@@ -111,6 +117,23 @@ def _trace(graph: Graph, start: Node, width: int) -> Expansion:
     if not parts or any(node in graph.pinned or frames(graph).of(node) != TOP for node in nodes):
         raise Refused("it is fetched, or computed in a loop or a branch")
     return expansion
+
+
+def _is_all_ones(graph: Graph, mask: Tensor) -> bool:
+    """The gradient of a stitch masks out overwritten rows, and a lookup's stitch has none."""
+    node, path = mask.node, []
+    for op in ("Reshape", "Cast", "Equal", "GatherV2"):
+        if node.op != op or node.controls or graph.is_fed(node):
+            return False
+        path.append(node)
+        node = node.inputs[0].node
+    equal, gather = path[2:]
+    if node.op not in STITCHES or not picks_rows(graph, gather) or graph.is_fed(node):
+        return False
+    positions, numbers = node.inputs[: len(node.inputs) // 2], node.inputs[len(node.inputs) // 2 :]
+    is_own = (gather.inputs[1], equal.inputs[1]) in zip(positions, numbers, strict=True)
+    is_column = shapes(graph).of(mask) == (None, 1) and numbers[0].dtype.is_integer
+    return is_own and is_column and stitches_a_split(graph, node)
 
 
 def expand_on_ps(
@@ -127,7 +150,8 @@ def expand_on_ps(
             replacements[path[-1]] = _expand(build, ps, compact, expansion, branch)
             # Optimizers make each part's gradient wait for the others', which need not be made.
             for end, node in enumerate(path[:-1], 1):
-                controls[node] = outside_sources(path[:end])
+                masks = [mul.inputs[1].node for mul in branch.nodes if mul.op == "Mul"]
+                controls[node] = outside_sources(path[:end], without=masks)
         orphans = [source for last in replacements for source in last.sources()]
         graph.redirect({}, controls)
         graph.replace(replacements)
@@ -192,8 +216,4 @@ def _expand(
     by_bag = [(bag_count, row_bytes), (build("Size", bags), INDEX_BYTES * (2 if rows else 1))]
     far, near = cheaper_path(build, by_bag, [(count, row_bytes)])
     spread_far = spread(ps, far, far.rows(whole.values))
-    result = ps.concat([spread_far, spread(build, near, whole.values)])
-    for node in branch.nodes:
-        if node.op == "Mul":
-            result = ps("Mul", result, node.inputs[1])
-    return ps.node("Identity", result, fresh=True)
+    return ps.node("ConcatV2", [spread_far, spread(build, near, whole.values)], 0, fresh=True)

@@ -16,6 +16,7 @@ from graphopt.graph.shapes import constant
 
 SCOPE = "graphopt/push_down"
 SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")
+STITCHES = ("DynamicStitch", "ParallelDynamicStitch")
 INDEX_BYTES = 4
 
 
@@ -52,6 +53,13 @@ def splits_positions(graph: Graph, node: Node) -> bool:
     if counting.op != "Range" or graph.is_fed(counting) or node.inputs[0].dtype != tf.int32:
         return False
     return [constant(graph, counting.inputs[port]) for port in (0, 2)] == [0, 1]
+
+
+def stitches_a_split(graph: Graph, stitch: Node) -> bool:
+    """Whether it puts each row of each part in a place of its own, and leaves no gaps."""
+    positions = stitch.inputs[: len(stitch.inputs) // 2]
+    split = positions[0].node
+    return splits_positions(graph, split) and list(positions) == split.outputs
 
 
 def outside_sources(nodes: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:
