@@ -73,11 +73,9 @@ class PointJob:
         except ConfigError:
             record.log(params=point.values, tags={"invalid": "true"})
             raise
-        if not self.rerun:
-            config.output = None
         record.save_config(config)
         with terminal.progress_bar(label, live=os.getpid() == self.owner) as progress:
-            result = work.measure(config, record, progress)
+            result = work.measure(config, record, progress, write=self.rerun)
         point.finish(result)
         record.save_result(result, config)
 

@@ -61,14 +61,14 @@ def open_store(config: RunConfig) -> Store | None:
             ) from error
 
 
-def measure(config: RunConfig, record: Record, progress: Progress) -> RunResult:
+def measure(config: RunConfig, record: Record, progress: Progress, write: bool = True) -> RunResult:
     """Runs the experiment. An output that cannot be written becomes one of `record`'s problems."""
     _quieten_libraries()
     if config.mode == "benchmark" and config.cluster.kind == "local":
         start_launcher()  # it imports TensorFlow while this process does
     progress("import TensorFlow", 0, None)
     try:
-        return _runner.get().run(config, progress)
+        return _runner.get().run(config, progress, write)
     except UnwrittenOutput as error:
         record.problems.append(str(error))
         return error.result
