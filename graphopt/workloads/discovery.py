@@ -125,13 +125,11 @@ def find_initialisers(graph: Any, needed: Sequence[Any]) -> dict[Any, Any]:
 def grouped(graph: Any, initialisers: Sequence[Any]) -> list[str]:
     """Names that run just these ops: the graph's own groups (such as `init`) where it has them."""
     left = dict.fromkeys(initialisers)
-    groups = {}
-    for op in graph.get_operations():
-        if op.type == "NoOp":
-            below = _reach([op], lambda op: op.control_inputs if op.type == "NoOp" else ())
-            members = {member for member in below if member.type != "NoOp"}
-            if members and members <= left.keys():
-                groups[op.name] = members
+    runs = {op: frozenset({op}) for op in left}  # for ops that run nothing but initialisers
+    for op in graph.get_operations():  # each comes after its inputs
+        if op.type == "NoOp" and all(source in runs for source in op.control_inputs):
+            runs[op] = frozenset().union(*(runs[source] for source in op.control_inputs))
+    groups = {op.name: members for op, members in runs.items() if members and op not in left}
     names = []
     for name in sorted(groups, key=lambda name: (-len(groups[name]), len(name))):
         if groups[name] <= left.keys():
