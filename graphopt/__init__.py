@@ -7,13 +7,15 @@ from graphopt.errors import GraphOptError
 
 if TYPE_CHECKING:
     from graphopt.api import optimize, optimize_graph
+    from graphopt.graph.streams import stream
 
-__all__ = ["GraphOptError", "optimize", "optimize_graph"]
+__all__ = ["GraphOptError", "optimize", "optimize_graph", "stream"]
 
 # Imported on first use, since they load TensorFlow.
 _HOMES = {
     "optimize": "graphopt.api",
     "optimize_graph": "graphopt.api",
+    "stream": "graphopt.graph.streams",
 }
 
 

@@ -9,6 +9,7 @@ from graphopt.errors import GraphError
 from graphopt.graph.check import check
 from graphopt.graph.graph import Graph
 from graphopt.graph.transfers import stats
+from graphopt.passes.assign_streams import assign_streams
 from graphopt.passes.coalesce_control import coalesce_control
 from graphopt.passes.push_down import push_down
 from graphopt.report import PassReport, Report
@@ -17,6 +18,7 @@ Pass = Callable[[Graph, Any, PassReport], None]
 
 PASSES: dict[str, Pass] = {
     "push_down": push_down,
+    "assign_streams": assign_streams,
     "coalesce_control": coalesce_control,
 }
 

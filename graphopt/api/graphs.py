@@ -19,6 +19,7 @@ from graphopt.formats.files import MAX_BYTES
 from graphopt.formats.library import Library
 from graphopt.formats.meta_graph import declare_meta_graph, to_meta_graph_def
 from graphopt.graph.graph import Graph
+from graphopt.graph.streams import session_config
 from graphopt.nested import Rewriter, refuse_new_layouts
 from graphopt.report import Report
 
@@ -29,6 +30,11 @@ class Optimized:
     meta_graph_def: Any  # None if the input was a GraphDef
     report: Report
     streams_per_gpu: int
+
+    @property
+    def session_config(self) -> Any:
+        """A ConfigProto with the devices that the graph needs, for a session or worker's server."""
+        return session_config(self.streams_per_gpu)
 
 
 def optimize_graph(

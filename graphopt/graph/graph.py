@@ -13,6 +13,7 @@ from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Arg, Node, Tensor
+from graphopt.graph.streams import streams_in
 from graphopt.report import Piece
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Graph:
         self.pinned: dict[Node, None] = {}  # all whose names must stay, roots and feeds included
         self.layouts: dict[str, list[Piece]] = {}  # where replaced variables went
         self.new_variables: list[NewVariable] = []
-        self.streams_per_gpu = 1
+        self.streams_per_gpu = streams_in(graph_def)
         self.version = 0
         self.facts: dict[object, Any] = {}  # the analyses' caches
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from graphopt.api import optimize_graph
 from graphopt.config.run import RunConfig
 from graphopt.errors import ConfigError
+from graphopt.graph.streams import streams_in
 from graphopt.report import GraphStats
 from graphopt.results import Measurement, RunResult
 from graphopt.runner.trial import Contestants
@@ -71,7 +72,7 @@ class GraphTrial:
         stock = staging.copy_of(self._workload.graph_def)
         optimized = staging.copy_of(self._result.graph_def)
         logical_gpus = devices.gpus_named(optimized)
-        if (devices.gpus_named(stock) - 1) * needs.streams < logical_gpus:  # else it has streams
+        if streams_in(stock) == 1:
             devices.spread_gpus(stock, needs.streams)
         present = watchdog.list_devices()
         emulated = devices.check_devices(watchdog.cluster, needs, present, logical_gpus)

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.errors import ClusterError
+from graphopt.graph.streams import session_config
 from graphopt.runtime.cluster import Cluster, Task, split_address
 
 
@@ -40,11 +41,9 @@ def _device_config(gpus: int, streams: int) -> Any:
         return tf.compat.v1.ConfigProto(device_count={"CPU": 1 + gpus * streams, "GPU": 0})
     if present < gpus:
         raise ClusterError(f"the run needs {gpus} GPUs on a worker; this machine has {present}")
-    config = tf.compat.v1.ConfigProto()
+    config = session_config(streams)
     config.gpu_options.allow_growth = True  # local workers share the GPUs
     config.gpu_options.visible_device_list = ",".join(map(str, range(gpus)))
-    if streams > 1:
-        config.gpu_options.experimental.num_virtual_devices_per_gpu = streams
     return config
 
 

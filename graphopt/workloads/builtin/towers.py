@@ -5,15 +5,12 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.config.workloads import TowersConfig
+from graphopt.graph.streams import stream
 from graphopt.workloads.building import distributed_graph, finish
 from graphopt.workloads.builtin import clicks
 from graphopt.workloads.workload import Target, Workload
 
 v1 = tf.compat.v1
-
-
-def stream(index: int) -> Any:
-    return v1.get_default_graph()._attr_scope({"_stream_id": v1.AttrValue(i=index)})
 
 
 def _on_gpu(index: int) -> Any:
