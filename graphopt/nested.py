@@ -19,6 +19,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
 from graphopt.graph.shapes import shapes, variable_of
+from graphopt.graph.streams import inherit_mark
 from graphopt.pipeline import run_pipeline
 from graphopt.report import GraphStats, PassReport, Report
 
@@ -42,12 +43,14 @@ class Rewriter:
 
     def graph(self, graph: Graph) -> Report:
         """Rewrites it in place. If the report has no change, go on with the original instead."""
+        self.streams_per_gpu = graph.streams_per_gpu
         if not any(node.op in FUNCTIONAL for node in graph):
             return self._passes(graph)
         return self._inlined_graph(graph, inline_calls(graph, self._library))
 
     def callees(self, graph: Graph) -> Report:
         """Rewrites the functions that the step calls, and nothing of the graph itself."""
+        self.streams_per_gpu = graph.streams_per_gpu
         stage = PassReport(STAGE)
         return _combined(_nothing(), stage, self._functions_in(graph, stage))
 
@@ -58,13 +61,17 @@ class Rewriter:
         return report
 
     def function(
-        self, name: str, arguments: Sequence[Argument], caller: Device
+        self, name: str, arguments: Sequence[Argument], caller: Device, call: Node | None = None
     ) -> tuple[str, Report]:
         """The name of the rewritten function, which is `name` if nothing could be improved."""
         try:
             body = Body(self._library[name], self._library, arguments)
             graph = body.graph
             graph.client = caller
+            graph.streams_per_gpu = max(graph.streams_per_gpu, self.streams_per_gpu)
+            if call is not None:
+                for node in body.nodes:
+                    inherit_mark(node.proto, call.proto)
             inlined = inline_calls(graph, self._library)
             check(graph)
         except GraphError as error:
@@ -111,7 +118,7 @@ class Rewriter:
             arguments = self._arguments(graph, node)
             caller = Device() if self._portable else placement(graph).host(node)
             for reference in references(node.proto):
-                name, report = self.function(reference.name, arguments, caller)
+                name, report = self.function(reference.name, arguments, caller, node)
                 reports.append((node.name, report))
                 if name != reference.name:
                     stage.rewrote("rewritten function", node.name, reference.name)

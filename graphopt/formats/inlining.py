@@ -17,6 +17,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import topological
 from graphopt.graph.shapes import Shapes
+from graphopt.graph.streams import inherit_mark
 
 MAX_DEPTH = 64  # of functions within functions
 _MAX_NODES = 1_000_000  # a few functions that each call the next twice would fill any memory
@@ -134,6 +135,7 @@ def _copied(node: Node, call: Node) -> Any:
     if not node.ties and not any(tensor.is_handle for tensor in node.inputs):
         own, caller = Device.parse(proto.device), Device.parse(call.proto.device)
         proto.device = str(own.filled_from(caller.host) if proto.device else caller)
+        inherit_mark(proto, call.proto)
     return proto
 
 
@@ -141,6 +143,7 @@ def _helper(
     graph: Graph, call: Node, op: str, inputs: Sequence[Tensor], controls: Sequence[Node]
 ) -> Node:
     proto = NodeDef(name=f"{call.name}/{op}", op=op, device=call.proto.device)
+    inherit_mark(proto, call.proto)
     types = [tensor.dtype.as_datatype_enum for tensor in inputs]
     if op == "Identity":
         proto.attr["T"].type = types[0]

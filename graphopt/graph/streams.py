@@ -30,6 +30,12 @@ def stream(index: int) -> Iterator[None]:
         yield
 
 
+def inherit_mark(proto: Any, caller: Any) -> None:
+    """A scope around a call, a loop or a branch marks that op alone, but means the ops inside."""
+    if MARK in caller.attr and MARK not in proto.attr:
+        proto.attr[MARK].CopyFrom(caller.attr[MARK])
+
+
 def has_streams(device: Device) -> bool:
     """Only workers split their GPUs."""
     return device.type == "GPU" and device.job != "ps"

@@ -5,6 +5,7 @@ import tensorflow as tf
 import graphopt
 from graphopt import stream
 from graphopt.errors import GraphError
+from graphopt.formats.library import Library
 from tests.harness import model, ps
 from tests.streams.support import assign, gpu, gpus_of, settings
 
@@ -246,22 +247,39 @@ def test_loops_and_their_gradients(emulated, request, style):
     assert assign(both.result.graph_def, fetches).graph_def == both.result.graph_def
 
 
-def test_a_called_function_follows_its_caller_and_its_own_marks(emulated):
-    @tf.function
+@pytest.mark.parametrize("how", ["inlined", "kept whole", "in a branch"])
+def test_a_function_follows_its_caller_and_its_own_marks(emulated, how):
     def layer(x):
         with gpu(1):
-            x = tf.sin(x, name="named")
+            x = tf.sin(x, name="unmarked")
         with stream(2):
-            return tf.cos(x, name="marked")
+            return tf.cos(x, name="own_mark")
 
     with model() as graph, gpu(1), stream(1):
         x = rows()
-        out = layer(x)
+        if how == "in a branch":
+            out = tf.cond(tf.size(x) > 0, lambda: layer(x), lambda: x)
+        else:
+            whole = {"_noinline": True} if how == "kept whole" else None
+            out = tf.function(layer, experimental_attributes=whole)(x)
     with emulated(graph, [out], settings(3), grappler=False) as both:
         both.run({x: ROWS})
-    (function,) = both.result.graph_def.library.function
-    devices = {node.name: node.device for node in function.node_def}
-    assert devices["named"].endswith("GPU:4") and devices["marked"].endswith("GPU:5")
+    new = both.result.graph_def
+    bodies = (f.node_def for f in Library(new.library.function).used_by(new.node))
+    devices = {n.name.rpartition("/")[2]: n.device for nodes in (new.node, *bodies) for n in nodes}
+    assert devices["unmarked"].endswith("GPU:4") and devices["own_mark"].endswith("GPU:5")
+    assert assign(new, [out], 4).graph_def == new
+
+
+def test_marks_inside_an_optimized_tf_function():
+    def step(x):
+        with tf.device("/device:GPU:1"), stream(1):
+            return tf.sin(x, name="marked")
+
+    optimized = graphopt.optimize(step, overrides=settings())
+    traced = optimized.get_concrete_function(tf.TensorSpec([2])).graph.as_graph_def()
+    (body,) = Library(traced.library.function).used_by(traced.node)
+    assert [node.device for node in body.node_def if node.name == "marked"] == ["/device:GPU:3"]
 
 
 def test_an_op_without_a_device_type_moves_only_if_a_gpu_can_take_it():

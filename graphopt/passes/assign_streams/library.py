@@ -1,4 +1,4 @@
-"""Renumbers the GPUs inside the functions that a graph calls, such as branches and loop bodies."""
+"""Renumbers the GPUs inside the functions that the pipeline did not rewrite as graphs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 from networkx.utils import UnionFind
 
+from graphopt.formats.library import references
 from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -21,10 +22,12 @@ def renumber_functions(graph: Graph, streams: int, follows_marks: bool, report: 
     The graph's own nodes must be on their streams already.
     """
     waiting = {function.signature.name: function for function in graph.shell.library.function}
-    calls = [(node.proto, Device()) for node in graph] if waiting else []
+    # A body does not own the functions that it calls: the outermost graph does.
+    calls = [(node.proto, Device()) for node in graph] if waiting and not graph.closed else []
     any_moved = False
     for call, outer in calls:
-        for function in [waiting.pop(name) for name in _callees(call) if name in waiting]:
+        names = [call.op, *(callee.name for callee in references(call))]
+        for function in [waiting.pop(name) for name in names if name in waiting]:
             caller = Device.parse(call.device).filled_from(outer)
             calls += [(proto, caller) for proto in function.node_def]
             is_done = stamped_streams(function.node_def) > 1
@@ -32,12 +35,6 @@ def renumber_functions(graph: Graph, streams: int, follows_marks: bool, report: 
                 report.rewrote("function on streams", function.signature.name, f"{moved} nodes")
                 any_moved = True
     return any_moved
-
-
-def _callees(proto: Any) -> Iterator[str]:
-    yield proto.op
-    for _, value in sorted(proto.attr.items()):
-        yield from (function.name for function in (value.func, *value.list.func))
 
 
 def _renumber(function: Any, caller: Device, streams: int, follows_marks: bool) -> int:

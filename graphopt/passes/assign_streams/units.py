@@ -81,8 +81,8 @@ def _inseparable(graph: Graph, where: Placement) -> Iterator[list[Node]]:
 
 
 def _lives_outside(graph: Graph, nodes: list[Node]) -> bool:
-    """A function cannot move its arguments, nor the variables that it captures."""
-    return graph.closed and any(node.op == "Placeholder" for node in nodes)
+    """A function cannot move its arguments and results, nor the variables that it captures."""
+    return graph.closed and any(node in graph.pinned for node in nodes)
 
 
 def _suits_gpu(nodes: list[Node]) -> bool:
