@@ -40,6 +40,8 @@ def main():
     python = []
     if (3, 11) <= sys.version_info < (3, 14) and not (ROOT / ".venv").exists():
         python = ["--python", sys.executable]
+    # uv installs no bytecode, so without a cache every task would compile TensorFlow anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     command = sys.argv[1:] or [ROOT / "run.py"]
     os.execv(uv, [uv, "run", "--frozen", "--project", ROOT, *python, *command])
 
