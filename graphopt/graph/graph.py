@@ -178,6 +178,12 @@ class Graph:
             name = f"{stem}_{self._name_counts[stem]}"
         return name
 
+    def fresh_scope(self, stem: str) -> str:
+        """A prefix for the nodes of one rewrite."""
+        scope = self.fresh_name(stem)
+        self._past_names.add(scope)
+        return scope
+
     def add(self, proto: Any, inputs: Iterable[Tensor] = (), controls: Iterable[Node] = ()) -> Node:
         """Adds the NodeDef under a fresh name. Its own inputs and `_class` are ignored."""
         proto.name = self.fresh_name(proto.name)
@@ -205,6 +211,11 @@ class Graph:
             self.dag.add_edge(source, node)
         node.inputs, node.controls, node.edited = new_inputs, new_controls, True
         self.version += 1
+
+    def substitute(self, user: Node, changes: Mapping[Any, Any]) -> None:
+        """Swaps one node's inputs (tensor for tensor) and control inputs (node for node)."""
+        inputs = [changes.get(tensor, tensor) for tensor in user.inputs]
+        self.rewire(user, inputs, [changes.get(control, control) for control in user.controls])
 
     def redirect(
         self, tensors: Mapping[Tensor, Tensor], controls: Mapping[Node, Iterable[Node]] = {}
@@ -284,7 +295,7 @@ class Graph:
         if not followers:
             return
         heirs = [tie for tie in node.ties if tie is not node]
-        heirs += [tensor.node for tensor in node.inputs if tensor.is_handle and tensor.node in self]
+        heirs += [tensor.node for tensor in node.handles()]
         # A device that names its task holds them together by itself.
         heirs = heirs or ([] if Device.parse(node.proto.device).task is not None else followers[:1])
         for follower in followers:

@@ -48,6 +48,15 @@ class Node:
             yield tensor.node
         yield from self.controls
 
+    def handles(self) -> list["Tensor"]:
+        """The resources and refs that it works on in place, and so runs beside."""
+        found = [tensor for tensor in self.inputs if tensor.is_handle]
+        if any(tensor.is_ref for tensor in found):  # other arguments get a ref's value
+            args = input_args(self.op)
+            refs = [t for t, arg in zip(self.inputs, args, strict=False) if arg.is_ref]
+            return [tensor for tensor in found if tensor in refs or not tensor.is_ref]
+        return found
+
     @property
     def dtypes(self) -> tuple[int, ...]:
         """The DataType number of each output."""
@@ -93,7 +102,7 @@ class Tensor(NamedTuple):
 
     @property
     def is_handle(self) -> bool:
-        """A ref or a resource: whatever takes it runs where it lives."""
+        """A ref or a resource."""
         dtype = self.node.dtypes[self.port]
         return dtype > _REF_OFFSET or dtype == _RESOURCE
 

@@ -59,7 +59,7 @@ class Placement:
             # Importing gives a tied node its leader's device, and a handle's user goes to it.
             if any(tie is not node for tie in node.ties):
                 return 2
-            return any(tensor.is_handle for tensor in node.inputs)
+            return bool(node.handles())
 
         request = _ANY
         for wish in dict.fromkeys(self._requests[node] for node in sorted(group, key=precedence)):
@@ -118,7 +118,7 @@ class Placement:
 def _colocation_groups(graph: Graph) -> list[list[Node]]:
     sets = UnionFind()
     for node in graph:
-        leaders = [tensor.node for tensor in node.inputs if tensor.is_handle]
+        leaders = [tensor.node for tensor in node.handles()]
         if leaders and (node.op.endswith("PartitionedCall") or node.op in _MULTI_DEVICE):
             leaders = []  # the ops inside go to the handles; the call itself does not
         if leaders or node.ties:

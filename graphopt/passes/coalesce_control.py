@@ -52,7 +52,7 @@ def _gather_in(graph: Graph, threshold: int, report: PassReport) -> None:
 def _fan_out(graph: Graph, threshold: int, report: PassReport) -> None:
     """A node's edges to one host cross once and spread out there."""
     where, context = placement(graph), frames(graph)
-    relays: defaultdict[Node, dict[object, Node]] = defaultdict(dict)  # by user, by old source
+    relays: defaultdict[Node, dict[object, object]] = defaultdict(dict)  # by user, by old source
 
     def is_worth_it(crossing: Crossing) -> bool:
         if crossing.is_control:
@@ -76,11 +76,11 @@ def _fan_out(graph: Graph, threshold: int, report: PassReport) -> None:
             relay = build.node("Identity", crossing.tensor)
             report.rewrote("relay", crossing.name, f"{len(users)} data edges")
         for user in users:
-            relays[user][source if crossing.is_control else crossing.tensor] = relay
+            old, new = (source, relay) if crossing.is_control else (crossing.tensor, relay.output())
+            relays[user][old] = new
 
     for user, moved in relays.items():
-        inputs = [moved[tensor].output() if tensor in moved else tensor for tensor in user.inputs]
-        graph.rewire(user, inputs, [moved.get(control, control) for control in user.controls])
+        graph.substitute(user, moved)
 
 
 def _hub(graph: Graph, name: str, beside: Device, sources: list[Node]) -> Node:

@@ -134,7 +134,7 @@ def test_frames_needs_and_effects(v1_control_flow):
     graph.declare(["out", "other"])
     context, node = frames(graph).of, graph.node
     assert context(node("cond/yes")) != context(node("cond/no"))
-    assert context(node("cond/Merge")) == context(node("out")) == context(node("noise"))
+    assert context(node("cond/Merge")) == context(node("out")) == context(node("other"))
     assert len(context(node("while/add_1")).frame) == 1
     assert needs(graph)[node("noise/RandomUniform")] == {node("out"), node("other")}
     assert needs(graph)[node("cond/yes")] == {node("out")}

@@ -1,0 +1,66 @@
+"""Makes small constants where they are used, instead of sending them."""
+
+from collections import defaultdict
+
+from graphopt.graph.builder import Builder
+from graphopt.graph.cleanup import retire
+from graphopt.graph.devices import Device
+from graphopt.graph.effects import step_nodes
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node
+from graphopt.graph.order import topological
+from graphopt.graph.placement import placement
+from graphopt.graph.shapes import shapes
+from graphopt.report import PassReport
+
+_SMALL_BYTES = 4096
+# Cheap, and sure to give the same bits wherever they run.
+_FOLDABLE = frozenset(
+    "Const Identity Cast Neg Add AddV2 Sub Mul RealDiv Pack ConcatV2 StridedSlice Reshape "
+    "ExpandDims Fill".split()
+)
+
+
+def copy_constants(graph: Graph, report: PassReport) -> None:
+    where, step = placement(graph), step_nodes(graph)
+    constants: dict[Node, None] = {}
+    for node in topological(graph):
+        foldable = node in step and node.op in _FOLDABLE and node not in graph.pinned
+        if foldable and all(tensor.node in constants for tensor in node.inputs):
+            constants[node] = None
+
+    spots: dict[Node, tuple[Device, Device]] = {}  # host and request, of what was moved or made
+
+    def spot(node: Node) -> tuple[Device, Device]:
+        return spots.get(node) or (where.host(node), where[node])
+
+    def is_small(node: Node) -> bool:
+        known = shapes(graph)
+        tensors = (node.output(), *node.inputs)
+        return all(
+            known.size(t) is not None and known.estimated_bytes(t) <= _SMALL_BYTES for t in tensors
+        )
+
+    copied = []
+    for node in reversed(constants):  # a copy's own inputs are then wanted on its host too
+        users: defaultdict[Device, list[Node]] = defaultdict(list)
+        for user in graph.users(node):
+            if (user in step or user in spots) and node not in user.controls:
+                users[spot(user)[0]].append(user)
+        away = [host for host in users if host != where.host(node)]
+        if not away or not is_small(node):
+            continue
+        if len(users) == 1:
+            spots[node] = (away[0], spot(users[away[0]][0])[1].cpu)
+            graph.move(node, spots[node][1])
+            report.rewrote("constant moved", node.name)
+            continue
+        for host in away:
+            device = spot(users[host][0])[1].cpu
+            copy = Builder(graph, f"{node.name}/copy", device).copy(node, after=node.controls)
+            spots[copy] = (host, device)
+            for user in users[host]:
+                graph.substitute(user, {node.output(): copy.output()})
+        copied.append(node)
+        report.rewrote("constant copied", node.name, f"to {len(away)} hosts")
+    retire(graph, copied)
