@@ -115,7 +115,7 @@ def on_one_host(graph_def):
     from graphopt.runtime.staging import copy_of
 
     graph_def = copy_of(graph_def)
-    move_nodes(graph_def, lambda device: device.replace(job="worker", task=0))
+    move_nodes(graph_def, lambda device: device._replace(job="worker", task=0))
     return graph_def
 
 

@@ -3,7 +3,8 @@
     python scripts/cluster_benchmark.py [delay] [workers] [ps] [memory] [scale]
 
 Each task is a plain TensorFlow server in a network namespace of its own, so all parts but
-`memory` and `scale` need root. The hosts share this machine's cores.
+`memory` and `scale` need root. The hosts share this machine's cores. To save time the runs are
+not verified, unless `--set verify.enabled=true` asks for it.
 """
 
 import argparse
@@ -23,7 +24,8 @@ from graphopt.runtime.cluster import Cluster
 from graphopt.runtime.health import wait_for_tasks
 
 WORKLOADS = ["criteo", "many_features"]
-BRIEF = ["timing.seconds=4", "timing.blocks=10", "timing.warmup_steps=4", "verify.steps=1"]
+BRIEF = ["timing.seconds=4", "timing.blocks=10", "timing.warmup_steps=4", "verify.enabled=false"]
+SMALL = ["workload.tables=6", "workload.batch=64"]
 COLUMNS = ["Stock ms", "Optimized ms", "Speed-up (95%)", "Steps/s", "Transfers"]
 
 
@@ -84,14 +86,19 @@ class Benchmark:
 
         block = self._steps // 20
         words = ["timing.blocks=10", f"timing.block_steps={block}", "verify.enabled=false"]
-        run([*words, *self._settings], progress=sample)
-        header("`criteo` steps, both graphs", *(2 * block * done for done in samples))
+        run([*words, *SMALL, *self._settings], progress=sample)
+        header("Steps of both graphs (a small `criteo`)", *(2 * block * done for done in samples))
         row("MB", *(size >> 20 for size in samples.values()))
 
     def scale(self):
-        header("Tables", "ps tasks", "Transfers (estimated, not run)")
+        header("Whole tables", "ps tasks", "Transfers (estimated, not run)")
         for tables in (self._tables // 10, self._tables):
-            words = ["mode=optimize", "workload=many_features", "cluster.ps=32"]
+            words = [
+                "mode=optimize",
+                "workload=many_features",
+                "cluster.ps=32",
+                "workload.partitioned=false",
+            ]
             result = run([*words, *self._settings, f"workload.tables={tables}"])
             row(tables, 32, transfers(result))
 

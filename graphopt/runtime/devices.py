@@ -7,13 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
-
 from graphopt.config.runtime import MAX_GPUS, MAX_TASKS, ClusterConfig
 from graphopt.errors import ClusterError, ConfigError, GraphError
+from graphopt.graph.devices import Device
 from graphopt.runtime.cluster import Cluster, Task
-
-parse: Callable[[str], Any] = functools.cache(tf.DeviceSpec.from_string)
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ def all_nodes(graph_def: Any) -> Iterator[Any]:
 
 def task_of(device: str, default: Task | None = None) -> Task | None:
     """`default` is the worker, which gets what names no job, or its job and no task."""
-    spec = parse(device)
+    spec = Device.parse(device)
     if not spec.job or (default and spec.job == default.job and spec.task is None):
         return default
     return Task(spec.job, spec.task or 0)
@@ -56,8 +53,8 @@ def needs_of(stock: Any, optimized: Any, config: ClusterConfig, streams: int) ->
     devices = {node.device for graph in (stock, optimized) for node in all_nodes(graph)}
     named = {task for device in devices if (task := task_of(device, first))}
     for device in sorted(devices):
-        spec = parse(device)
-        if spec.device_type not in (None, "CPU", "GPU") or spec.replica:
+        spec = Device.parse(device)
+        if spec.type not in (None, "CPU", "GPU") or spec.replica:
             raise GraphError(f"cannot run on {device}: only CPUs and GPUs of replica 0 are set up")
         if (spec.task or 0) >= MAX_TASKS:
             raise GraphError(f"cannot run on {device}: a job has at most {MAX_TASKS} tasks")
@@ -76,9 +73,9 @@ def needs_of(stock: Any, optimized: Any, config: ClusterConfig, streams: int) ->
 
 def gpus_named(graph_def: Any) -> int:
     """One more than the highest GPU that the graph names outside the job "ps"."""
-    specs = map(parse, {node.device for node in all_nodes(graph_def)})
-    gpus = [spec for spec in specs if spec.device_type == "GPU" and spec.job != "ps"]
-    return max(((spec.device_index or 0) + 1 for spec in gpus), default=0)
+    specs = map(Device.parse, {node.device for node in all_nodes(graph_def)})
+    gpus = [spec for spec in specs if spec.type == "GPU" and spec.job != "ps"]
+    return max(((spec.number or 0) + 1 for spec in gpus), default=0)
 
 
 def check_tasks(cluster: Cluster, needs: Needs) -> None:
@@ -91,7 +88,7 @@ def check_tasks(cluster: Cluster, needs: Needs) -> None:
 
 def check_devices(cluster: Cluster, needs: Needs, devices: Sequence[str], gpus: int) -> bool:
     """Checks that each worker has `gpus` logical GPUs. Returns whether CPUs stand in for them."""
-    have = Counter((task_of(device), parse(device).device_type) for device in devices)
+    have = Counter((task_of(device), Device.parse(device).type) for device in devices)
     for task in needs.tasks:
         if not have[task, "CPU"]:
             raise ClusterError(
@@ -110,9 +107,9 @@ def check_devices(cluster: Cluster, needs: Needs, devices: Sequence[str], gpus: 
     return emulated
 
 
-def move_nodes(graph_def: Any, move: Callable[[Any], Any]) -> None:
-    """Gives each node the device `move(its DeviceSpec)`, in place."""
-    moved = functools.cache(lambda device: move(parse(device)).to_string())
+def move_nodes(graph_def: Any, move: Callable[[Device], Device]) -> None:
+    """Gives each node the device `move(its own)`, in place."""
+    moved = functools.cache(lambda device: str(move(Device.parse(device))))
     for node in all_nodes(graph_def):
         node.device = moved(node.device)
 
@@ -120,10 +117,10 @@ def move_nodes(graph_def: Any, move: Callable[[Any], Any]) -> None:
 def spread_gpus(graph_def: Any, streams: int) -> None:
     """Moves GPU g to its first stream, lest the stock graph's GPUs all be streams of GPU 0."""
 
-    def move(spec: Any) -> Any:
-        if spec.device_type != "GPU" or spec.job == "ps":
+    def move(spec: Device) -> Device:
+        if spec.type != "GPU" or spec.job == "ps":
             return spec
-        return spec.replace(device_index=(spec.device_index or 0) * streams)
+        return spec._replace(number=(spec.number or 0) * streams)
 
     move_nodes(graph_def, move)
 
@@ -131,19 +128,19 @@ def spread_gpus(graph_def: Any, streams: int) -> None:
 def emulate_gpus(graph_def: Any) -> None:
     """Moves each worker's GPU:k to CPU:k+1, and the ps tasks' GPUs to their CPU, in place."""
 
-    def move(spec: Any) -> Any:
-        if spec.device_type != "GPU":
+    def move(spec: Device) -> Device:
+        if spec.type != "GPU":
             return spec
-        index = 0 if spec.job == "ps" else (spec.device_index or 0) + 1
-        return spec.replace(device_type="CPU", device_index=index)
+        index = 0 if spec.job == "ps" else (spec.number or 0) + 1
+        return spec._replace(type="CPU", number=index)
 
     move_nodes(graph_def, move)
 
 
 def follows_gpu_request(node: Any) -> bool:
     """Whether the node asks for a worker's GPU, and no colocation overrules that."""
-    spec = parse(node.device)
-    return spec.device_type == "GPU" and spec.job != "ps" and "_class" not in node.attr
+    spec = Device.parse(node.device)
+    return spec.type == "GPU" and spec.job != "ps" and "_class" not in node.attr
 
 
 def check_placement(asked: dict[str, str], partition_graphs: Sequence[Any], worker: Task) -> None:
@@ -167,5 +164,5 @@ def check_placement(asked: dict[str, str], partition_graphs: Sequence[Any], work
             )
 
 
-def _place(device: str, worker: Task) -> tuple[Task | None, str, int]:
-    return task_of(device, worker), parse(device).device_type, parse(device).device_index or 0
+def _place(device: str, worker: Task) -> tuple[Task | None, str | None, int]:
+    return task_of(device, worker), Device.parse(device).type, Device.parse(device).number or 0

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphopt.errors import WorkloadError
+from graphopt.graph.devices import Device
+from graphopt.graph.ops import op_def
 from graphopt.runtime.cluster import Task
-from graphopt.runtime.devices import all_nodes, move_nodes, parse
+from graphopt.runtime.devices import all_nodes, move_nodes
 from graphopt.runtime.variables import REF_VARIABLES
 
 _WRITES_FILES = {
@@ -71,10 +73,10 @@ def worker_copy(graph_def: Any, first: Task, worker: Task) -> Any:
         by_name = "use_node_name_sharing" in node.attr and node.attr["use_node_name_sharing"].b
         if (node.op in REF_VARIABLES or by_name) and not node.attr["shared_name"].s:
             node.attr["shared_name"].s = node.name.encode()
-        if not parse(node.device).job and "_class" not in node.attr:
-            node.device = parse(node.device).replace(job=worker.job).to_string()
+        if not Device.parse(node.device).job and "_class" not in node.attr:
+            node.device = str(Device.parse(node.device)._replace(job=worker.job))
     move_nodes(
-        copy, lambda spec: spec.replace(task=worker.number) if spec.job == first.job else spec
+        copy, lambda spec: spec._replace(task=worker.number) if spec.job == first.job else spec
     )
     if copy.library != graph_def.library:
         _rename_functions(copy, f"_{worker.job}_{worker.number}")
@@ -121,9 +123,7 @@ def _functions_called(node: Any) -> Iterator[Any]:
 @functools.cache
 def _takes_seeds(op: str) -> bool:
     """By the op's definition, since a graph may leave out attributes that have their default."""
-    from tensorflow.python.framework import op_def_registry
-
-    definition = op_def_registry.get(op)
+    definition = op_def(op)
     return definition is not None and {attr.name for attr in definition.attr} >= {*_SEEDS}
 
 
