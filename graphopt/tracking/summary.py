@@ -20,7 +20,7 @@ def interval(speedup: Speedup) -> str:
 
 
 def outcome(speedup: Speedup | None, changed: bool) -> str:
-    """ "faster", "slower", or "even" if the run shows neither."""
+    """One of "faster", "slower" and, if the run shows neither, "even"."""
     if speedup and changed and speedup.low > 1:
         return "faster"
     return "slower" if speedup and changed and speedup.high < 1 else "even"
@@ -28,7 +28,8 @@ def outcome(speedup: Speedup | None, changed: bool) -> str:
 
 def verdict(result: RunResult) -> str:
     if not result.report.changed:
-        return "No pass found anything to rewrite: the graph is unchanged."
+        noise = f" Timed against itself: {interval(result.speedup)}." if result.speedup else ""
+        return f"No pass changed the graph.{noise}"
     if not result.speedup:
         before, after = len(result.baseline.transfers), len(result.optimized.transfers)
         kind = "Transfers" if result.optimized.counted else "Estimated transfers"
