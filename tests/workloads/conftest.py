@@ -2,7 +2,6 @@ import pytest
 import tensorflow as tf
 
 from graphopt.config.loading import load_run_config
-from graphopt.runtime.local import LocalCluster
 from graphopt.workloads import Target, load_workload
 
 
@@ -16,14 +15,8 @@ def load():
     return load
 
 
-@pytest.fixture(scope="package")
-def two_ps():
-    with LocalCluster({"ps": 2, "worker": 1}) as cluster:
-        yield cluster
-
-
 @pytest.fixture
-def started(two_ps):
+def started(four_ps):
     """Opens an initialised session on a workload."""
     sessions = []
 
@@ -31,7 +24,7 @@ def started(two_ps):
         with tf.Graph().as_default():
             tf.graph_util.import_graph_def(workload.graph_def, name="")
             config = tf.compat.v1.ConfigProto(isolate_session_state=True, allow_soft_placement=True)
-            sessions.append(tf.compat.v1.Session(two_ps.target, config=config))
+            sessions.append(tf.compat.v1.Session(four_ps.target, config=config))
         workload.initialize(sessions[-1])
         return sessions[-1]
 

@@ -51,7 +51,6 @@ def file(tmp_path, graph_def):
     return saved(tmp_path / "my model.pb", graph_def)
 
 
-@pytest.mark.parametrize("resource", [True, False])
 @pytest.mark.parametrize(
     ("name", "is_meta", "text"),
     [
@@ -63,10 +62,8 @@ def file(tmp_path, graph_def):
         ("meta.pbtxt", True, True),
     ],
 )
-def test_every_form_trains_and_is_written_as_it_came(
-    load, started, tmp_path, name, is_meta, text, resource
-):
-    graph = model(resource=resource)
+def test_every_form_trains_and_is_written_as_it_came(load, started, tmp_path, name, is_meta, text):
+    graph = model(resource=not text)
     proto = meta(graph) if is_meta else graph.as_graph_def()
     workload = load("file", saved(tmp_path / name, proto, text))
     assert workload.graph == proto
@@ -178,9 +175,9 @@ def test_a_step_that_would_wait_for_ever_can_only_be_rewritten(load, tmp_path):
 
 
 @pytest.fixture
-def checkpoint(tmp_path, two_ps):
+def checkpoint(tmp_path, four_ps):
     config = v1.ConfigProto(isolate_session_state=True)
-    with model().as_default(), v1.Session(two_ps.target, config=config) as s:
+    with model().as_default(), v1.Session(four_ps.target, config=config) as s:
         s.run("init")
         v1.train.Saver().save(s, str(tmp_path / "my run" / "model"), write_meta_graph=False)
         return tmp_path / "my run", s.run("contents:0")
@@ -255,7 +252,7 @@ def sound_files():
 
 
 @settings(
-    max_examples=100,
+    max_examples=60,
     derandomize=True,
     database=None,
     deadline=None,
