@@ -253,7 +253,7 @@ def test_a_function_follows_its_caller_and_its_own_marks(emulated, how):
         with gpu(1):
             x = tf.sin(x, name="unmarked")
         with stream(2):
-            return tf.cos(x, name="own_mark")
+            return -tf.cos(x, name="own_mark")
 
     with model() as graph, gpu(1), stream(1):
         x = rows()
