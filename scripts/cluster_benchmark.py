@@ -10,6 +10,7 @@ not verified, unless `--set verify.enabled=true` asks for it.
 import argparse
 import logging
 import os
+import signal
 import socket
 import statistics
 import time
@@ -148,6 +149,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {unknown.pop()}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the hosts are removed
     benchmark = Benchmark(options.set, options.steps, options.tables)
     for part in options.parts or parts:
         if part not in ("memory", "scale") and (reason := why_unavailable(part == "delay")):
