@@ -10,7 +10,7 @@ import jinja2
 
 from graphopt.config.export import as_text
 from graphopt.config.schema import flatten
-from graphopt.report import PassReport, Transfer
+from graphopt.report import PassReport, Rewrite, Transfer
 from graphopt.results import Measurement, RunResult
 from graphopt.tracking import summary
 from graphopt.tracking.ranking import Ranking
@@ -138,11 +138,18 @@ def _pass_row(done: PassReport) -> dict[str, Any]:
     }
 
 
+def _origin(done: PassReport, rewrite: Rewrite) -> tuple[str, str]:
+    """Why a transfer that a pass made is there, and the setting that would change it."""
+    if rewrite.kind == "pack":
+        return f"it is a pack of {rewrite.detail}", f"passes.{done.name}.bucket_bytes"
+    return f"{done.name} made it: {rewrite.kind}", f"passes.{done.name}.enabled"
+
+
 def _transfers_left(result: RunResult) -> list[dict[str, str]]:
     """The largest transfers of the optimized graph, and why each is still there."""
     skips = result.report.why_left()
     made = {
-        rewrite.subject.partition(":")[0]: f"{done.name}: {rewrite.kind} {rewrite.detail}".strip()
+        rewrite.subject.partition(":")[0]: _origin(done, rewrite)
         for done in result.report.passes
         for rewrite in done.rewrites
     }
@@ -150,16 +157,16 @@ def _transfers_left(result: RunResult) -> list[dict[str, str]]:
     rows = []
     for transfer in largest[:MAX_TRANSFERS]:
         node = transfer.tensor.lstrip("^").partition(":")[0]
-        reason, setting = made.get(node, "no pass in the pipeline dealt with it"), None
+        reason, setting = made.get(node, ("no enabled pass dealt with it", "pipeline"))
         if skip := skips.get(transfer.tensor) or skips.get(node):
-            reason, setting = skip.reason, skip.setting
+            reason, setting = skip.reason, skip.setting or ""
         rows.append(
             {
                 "tensor": transfer.tensor,
                 "route": _route(transfer),
                 "size": summary.size(transfer.bytes),
                 "reason": reason,
-                "setting": setting or "",
+                "setting": setting,
             }
         )
     return rows

@@ -6,6 +6,7 @@ import platform
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,8 @@ class Record:
         metrics, tags = result.metrics(), summary.tags(result)
         self.save("result.json", json.dumps({"metrics": metrics, "tags": tags}, indent=2))
         self.save(REPORT, pages.run_page(result, self.name, parameters(config)))
+        passes = [asdict(done) for done in result.report.passes]
+        self.save("passes.json", json.dumps(passes, indent=1))
         self.save(f"optimized{result.optimized_suffix}", result.optimized_graph)
         for side, measured in (("baseline", result.baseline), ("optimized", result.optimized)):
             if measured.trace:

@@ -134,7 +134,7 @@ def test_results_outlive_a_store_that_fails_during_the_run(command):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_results_outlive_a_full_disk(command):
     Path("run").mkdir()
-    for name in ("result.json", "report.html", "optimized.meta"):
+    for name in ("result.json", "report.html", "passes.json", "optimized.meta"):
         Path(f"run/.{name}.part").symlink_to("/dev/full")
     done = command("hydra.run.dir=run")
     (run,) = command.runs()

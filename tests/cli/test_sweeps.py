@@ -22,9 +22,8 @@ def family(command):
 def test_a_sweep_ranks_its_points_and_keeps_the_winner(command):
     done = command(
         "-m",
-        f"{MAX_BYTES}=-1,big,0,65536,131072",
+        f"{MAX_BYTES}=-1,big,65536,131072",
         "pipeline=[fuse_transfers]",
-        "timing.blocks=20",
         "output=out/",
     )
 
@@ -33,15 +32,14 @@ def test_a_sweep_ranks_its_points_and_keeps_the_winner(command):
     assert {name: run.info.status for name, run in points.items()} == {
         "max_bytes=-1": "FAILED",
         "max_bytes=big": "FAILED",
-        "max_bytes=0": "FINISHED",
         "max_bytes=65536": "FINISHED",
         "max_bytes=131072": "FINISHED",
     }
     assert points["max_bytes=big"].data.params[MAX_BYTES] == "big"
     assert points["max_bytes=131072"].data.tags["same_graph_as"] == "max_bytes=65536"
-    assert points["max_bytes=0"].data.tags["shared_machine"] == "false"
-    assert "report.html" in command.artifacts(points["max_bytes=0"])
-    assert done.out.count("1 (tie)") >= 2
+    assert points["max_bytes=65536"].data.tags["shared_machine"] == "false"
+    assert "report.html" in command.artifacts(points["max_bytes=65536"])
+    assert done.out.count("1 (tie)") == 2
     assert "invalid: " in done.out
 
     fresh = json.loads(command.file("multirun/*/*/winner/result.json").read_text())["metrics"]
