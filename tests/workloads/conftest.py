@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import tensorflow as tf
 
@@ -5,12 +7,16 @@ from graphopt.config.loading import load_run_config
 from graphopt.workloads import Target, load_workload
 
 
+@functools.cache
+def configured(*words):
+    return load_run_config(list(words)).workload
+
+
 @pytest.fixture
 def load():
     def load(name, *settings, **target):
         words = [word if word.startswith("+") else f"workload.{word}" for word in settings]
-        config = load_run_config([f"workload={name}", *words])
-        return load_workload(config.workload, Target(**target))
+        return load_workload(configured(f"workload={name}", *words), Target(**target))
 
     return load
 

@@ -243,16 +243,17 @@ def test_wrong_batches_name_their_cause(load, tmp_path, file, arrays, cause):
 
 @pytest.fixture(scope="module")
 def sound_files():
-    proto = meta(model())
+    with tf.Graph().as_default() as small, v1.device("/job:ps"):  # text is slow to parse
+        v1.scatter_sub(tf.Variable([1.0, 2.0]), v1.placeholder(tf.int32, [None]), 1.0)
+    binary, text = meta(model()), meta(small)
     return [
-        form
-        for message in (proto, proto.graph_def)
-        for form in (message.SerializeToString(), str(message).encode())
+        *(proto.SerializeToString() for proto in (binary, binary.graph_def)),
+        *(str(proto).encode() for proto in (text, text.graph_def)),
     ]
 
 
 @settings(
-    max_examples=60,
+    max_examples=100,
     derandomize=True,
     database=None,
     deadline=None,
