@@ -35,7 +35,7 @@ _LONGEST_CHAIN = 16
 
 # Pooling adds a few dozen small ops for each part, which these savings pay for.
 _LEAST_SAVED_A_BAG = 2048  # bytes, for each part
-_LEAST_ROW_BYTES = 256  # where the length of a bag is unknown
+_LEAST_ROW_BYTES = 256  # routing an id takes about as long as sending a narrower row
 _LEAST_TABLE_BYTES = 1 << 16
 
 
@@ -186,9 +186,9 @@ def _check_gain(graph: Graph, bag: Bag) -> None:
     bags = (known.size(bag.pool.output()) or 0) // bag.width
     if rows * row_bytes < _LEAST_TABLE_BYTES or rows <= bags * parts:
         raise Refused("the table is small, so its distinct rows cost less")
-    longest = _longest_bag(graph, bag)
-    if longest is None and row_bytes < _LEAST_ROW_BYTES:
+    if row_bytes < _LEAST_ROW_BYTES:
         raise Refused("the rows are narrow, so sending the distinct ones costs little")
+    longest = _longest_bag(graph, bag)
     if longest is not None and (longest - parts) * row_bytes < _LEAST_SAVED_A_BAG * parts:
         raise Refused("the bags are short, so sending distinct rows costs little")
 

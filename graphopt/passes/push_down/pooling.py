@@ -27,6 +27,8 @@ from graphopt.passes.push_down.rows import (
 )
 from graphopt.report import PassReport
 
+_COPIES_PER_SEND = 4  # a rough figure: sending a row takes as long as copying it this many times
+
 
 @dataclass(frozen=True)
 class _Members:
@@ -158,6 +160,7 @@ def _sum_part(
         index = build.gather(repeats, index)
     row_bytes = bag.width * gather.output().dtype.size
     member_bytes = ids.dtype.size + INDEX_BYTES + (weights.dtype.size if weights else 0)
+    member_bytes += row_bytes // _COPIES_PER_SEND  # the ps copies a row each time it is used
     pooling, sending = cheaper_path(
         build,
         [(bags.count, row_bytes), (build("Size", index), member_bytes)],

@@ -164,7 +164,7 @@ def counted_segments(ids):
 
 def feature_column(ids):
     columns = v1.feature_column
-    column = columns.embedding_column(columns.categorical_column_with_identity("ids", ROWS), 16)
+    column = columns.embedding_column(columns.categorical_column_with_identity("ids", ROWS), 64)
     return columns.input_layer({"ids": ids}, [column])
 
 
@@ -225,7 +225,7 @@ def learned_weights():
     [
         (lambda: summed(length=2)[1], "bags are short"),
         (one_id_column, "bags are short"),
-        (lambda: summed(length=None, width=16)[1], "rows are narrow"),
+        (lambda: summed(width=16)[1], "rows are narrow"),
         (lambda: summed(width=2)[1], "table is small"),
         (lambda: summed(dtype=tf.float16)[1], "lose precision"),
         (lambda: (lambda r, s: tf.group(s, tf.reduce_sum(r, 0)))(*summed()), "before a sum"),
