@@ -11,8 +11,8 @@ _WIRE_BYTES_PER_US = 1_700
 _MEMORY_BYTES_PER_US = 8_000
 _MULTIPLIES_PER_US = 25_000
 _DISPATCH_US = 1.0
-_NO_COPY = ops.VARIABLES | ops.CONTROL_FLOW | ops.PLACEHOLDERS
-_NO_COPY |= {"Const", "Identity", "Reshape", "ReadVariableOp", "Shape", "Size", "ExpandDims"}
+NO_COPY = ops.VARIABLES | ops.CONTROL_FLOW | ops.PLACEHOLDERS
+NO_COPY |= {"Const", "Identity", "Reshape", "ReadVariableOp", "Shape", "Size", "ExpandDims"}
 
 
 def transfer_us(size_bytes: int) -> float:
@@ -20,16 +20,23 @@ def transfer_us(size_bytes: int) -> float:
 
 
 def compute_us(node: Node, shapes: Shapes) -> float:
-    if node.op in _NO_COPY or not node.dtypes or node.output().is_handle:
+    if node.op in NO_COPY or not node.dtypes or node.output().is_handle:
         return _DISPATCH_US
-    result = node.output()
+    if work := multiplies(node, shapes):
+        return _DISPATCH_US + work / _MULTIPLIES_PER_US
+    return _DISPATCH_US + shapes.estimated_bytes(node.output()) / _MEMORY_BYTES_PER_US
+
+
+def multiplies(node: Node, shapes: Shapes) -> float:
+    """Of the ops that compute far more than they read; 0 for all others."""
+    result, size = node.output(), shapes.estimated_size
     if "MatMul" in node.op or node.op == "Einsum":
         # For [m, k] by [k, n], the three sizes multiply to the square of m * k * n.
-        work = math.sqrt(math.prod(shapes.estimated_size(t) for t in (*node.inputs[:2], result)))
-    elif "Conv" in node.op and len(node.inputs) > 1:
+        batch = math.prod(dim or ASSUMED_DIM for dim in (shapes.of(result) or ())[:-2])
+        return math.sqrt(math.prod(map(size, (*node.inputs[:2], result))) / batch)
+    if "Conv" in node.op and len(node.inputs) > 1:
         kernel = shapes.of(result if "Filter" in node.op else node.inputs[1]) or (1,)
         image = result if "Backprop" not in node.op else node.inputs[-1]
-        work = shapes.estimated_size(image) * math.prod(d or ASSUMED_DIM for d in kernel[:-1])
-    else:
-        return _DISPATCH_US + shapes.estimated_bytes(result) / _MEMORY_BYTES_PER_US
-    return _DISPATCH_US + work / _MULTIPLIES_PER_US
+        per_output = kernel[:-2] if "Depthwise" in node.op else kernel[:-1]
+        return size(image) * math.prod(dim or ASSUMED_DIM for dim in per_output)
+    return 0.0

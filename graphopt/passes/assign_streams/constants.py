@@ -24,7 +24,6 @@ def copy_constants(graph: Graph, report: PassReport) -> None:
             if has_streams(there) and beside and here != there:
                 wanted.setdefault(constant, {}).setdefault(there, []).append(user)
 
-    copies: dict[Node, dict[Node, Node]] = {}  # by user, by constant
     copied = []
     for constant, places in wanted.items():
         if constant in graph.pinned:
@@ -41,7 +40,5 @@ def copy_constants(graph: Graph, report: PassReport) -> None:
                 copy.proto.attr.pop(MARK, None)
                 report.rewrote("constant copied", copy.name, f"to {there}")
                 for user in users:
-                    copies.setdefault(user, {})[constant] = copy
-    for user, own in copies.items():
-        graph.rewire(user, [own[t.node].output() if t.node in own else t for t in user.inputs])
+                    graph.substitute(user, {constant.output(): copy.output()})
     retire(graph, copied)  # feeding the old name would miss the copies

@@ -6,25 +6,19 @@ from collections import defaultdict
 from pathlib import Path
 
 from graphopt.errors import ConfigError
-from graphopt.graph import ops
+from graphopt.graph.costs import NO_COPY, multiplies
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import ASSUMED_DIM, shapes
+from graphopt.graph.shapes import shapes
 
 # A nominal data-centre GPU. Only the ratios between these decide anything.
 LAUNCH_US = 5.0
 COPY_US = 10.0  # to hand a tensor or a signal to another stream, before its bytes
-FLOPS_PER_US = 1e7
+MULTIPLIES_PER_US = 5e6
 BYTES_PER_US = 5e5
 
-_FREE = (  # they launch no kernel
-    ops.PLACEHOLDERS
-    | ops.VARIABLES
-    | ops.CONTROL_FLOW
-    | {"Const", "NoOp", "Identity", "IdentityN", "ReadVariableOp", "StopGradient", "Bitcast"}
-    | {"Reshape", "Squeeze", "ExpandDims", "Shape", "ShapeN", "Size", "Rank"}
-    | {"BroadcastGradientArgs", "ConcatOffset"}
-)
+_FREE = NO_COPY | {"NoOp", "IdentityN", "StopGradient", "Bitcast", "Squeeze", "ShapeN", "Rank"}
+_FREE |= {"BroadcastGradientArgs", "ConcatOffset"}  # they launch no kernel
 
 
 class Costs:
@@ -43,30 +37,11 @@ class Costs:
         read = node.inputs[1:] if "Gather" in node.op else node.inputs
         touched = [tensor for tensor in (*read, *node.outputs) if not tensor.is_handle]
         traffic = sum(map(self._shapes.estimated_bytes, touched))
-        return LAUNCH_US + max(self._flops(node) / FLOPS_PER_US, traffic / BYTES_PER_US)
+        work = multiplies(node, self._shapes)
+        return LAUNCH_US + max(work / MULTIPLIES_PER_US, traffic / BYTES_PER_US)
 
     def copy(self, tensor: Tensor) -> float:
         return COPY_US + self._shapes.estimated_bytes(tensor) / BYTES_PER_US
-
-    def _flops(self, node: Node) -> float:
-        """Of the ops that compute far more than they read."""
-        size = self._shapes.estimated_size
-        if node.op.startswith(("MatMul", "BatchMatMul")):
-            flipped = node.attr("transpose_a") or node.attr("adj_x")
-            return 2.0 * size(node.output()) * self._dim(node.inputs[0], -2 if flipped.b else -1)
-        if node.op == "Einsum" and len(node.inputs) == 2:  # exact for a plain product
-            return 2.0 * math.sqrt(math.prod(map(size, (*node.inputs, node.output()))))
-        if node.op.startswith(("Conv2D", "Conv3D", "DepthwiseConv")):
-            weights = node.output() if "BackpropFilter" in node.op else node.inputs[1]
-            image = node.inputs[2] if "Backprop" in node.op else node.output()
-            channels = self._dim(weights, -1) * (self._dim(weights, -2) if "wise" in node.op else 1)
-            return 2.0 * size(image) * size(weights) / max(channels, 1)
-        return 0.0
-
-    def _dim(self, tensor: Tensor, axis: int) -> int:
-        shape = self._shapes.of(tensor)
-        dim = shape[axis] if shape else None
-        return ASSUMED_DIM if dim is None else dim
 
 
 def _read_trace(path: Path) -> dict[str, float]:

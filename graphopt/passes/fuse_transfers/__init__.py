@@ -1,6 +1,7 @@
 """Sends the small tensors that go the same way at about the same time as one message."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from graphopt.config.passes import FuseTransfersConfig
 from graphopt.graph import ops
@@ -24,8 +25,8 @@ _SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLi
 
 def fuse_transfers(graph: Graph, config: FuseTransfersConfig, report: PassReport) -> None:
     copy_constants(graph, report)
-    for links in (BetweenHosts, WithinHost):
-        _fuse_over(links(graph), graph, config, report)
+    _fuse_over(BetweenHosts(graph), graph, config, report)
+    _fuse_over(WithinHost(graph), graph, replace(config, cast=None), report)
 
 
 def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: PassReport) -> None:
@@ -77,7 +78,8 @@ def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: 
             links.device_for(members[0].users[0], group[0].destination),
             frame,
         )
-        sent = send_as_one([m.tensor for m in members], signals, sender, receiver, config.cast)
+        packed, on_device = [m.tensor for m in members], links.device_carrier(members[0])
+        sent = send_as_one(packed, signals, sender, receiver, config.cast, on_device)
         for crossing in group:
             old = crossing.tensor.node if crossing.is_control else crossing.tensor
             new = sent.signal if crossing.is_control else sent.received[crossing.tensor]

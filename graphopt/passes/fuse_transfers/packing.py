@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from graphopt.graph.builder import Builder
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import shapes, static
+from graphopt.graph.shapes import Shape, shapes, static
 
 _STACKED_BYTES = 1 << 16  # a larger tensor is not worth copying twice to save two ops
 _INFERRED = -1  # the one size that SplitV works out itself
@@ -52,17 +52,22 @@ def send_as_one(
     sender: Builder,
     receiver: Builder,
     cast: str | None,
+    device_carrier: Any = None,
 ) -> Sent:
-    """The message also waits for the nodes in `signals`."""
-    packer = _Packer(sender, receiver, tf.as_dtype(cast) if cast else None)
+    """The message also waits for the nodes in `signals`.
+
+    With `device_carrier` it is in a GPU's memory, and has that dtype. Kernels read sizes from host
+    memory, so these then go beside it.
+    """
+    packer = _Packer(sender, receiver, tf.as_dtype(cast) if cast else None, device_carrier)
     restore = {tensor: packer.add(tensor) for tensor in tensors}
     wire, signal = packer.send(signals)
     return Sent(wire, {tensor: finish() for tensor, finish in restore.items()}, signal)
 
 
 class _Packer:
-    def __init__(self, sender: Builder, receiver: Builder, narrow: Any) -> None:
-        self._out, self._in, self._narrow = sender, receiver, narrow
+    def __init__(self, sender: Builder, receiver: Builder, narrow: Any, on_device: Any) -> None:
+        self._out, self._in, self._narrow, self._on_device = sender, receiver, narrow, on_device
         self._shapes = shapes(sender.graph)
         self._parts: list[_Part] = []
 
@@ -70,6 +75,12 @@ class _Packer:
         """Returns what gives the tensor on the receiver, once all is sent."""
         shape = self._shapes.of(tensor)
         is_large = self._shapes.estimated_bytes(tensor) > _STACKED_BYTES
+        if self._on_device is None or self._on_device == tensor.dtype:
+            return self._add(tensor, shape, is_large)
+        bits = self._add(self._out("Bitcast", tensor, type=self._on_device), shape, is_large)
+        return lambda: self._in("Bitcast", bits(), type=tensor.dtype)
+
+    def _add(self, tensor: Tensor, shape: Shape, is_large: bool) -> Callable[[], Tensor]:
         dims = static(shape)
         if dims is None and shape and (row := static(shape[1:])) is not None and all(row):
             dims = (_INFERRED, *row)
@@ -79,8 +90,15 @@ class _Packer:
             return lambda: part.received
         flat = _Part(self._out("Reshape", tensor, [-1]), (_INFERRED,), is_large)
         sizes = _Part(self._out("Shape", tensor), (_INFERRED if shape is None else len(shape),))
-        self._parts += [flat, sizes]
+        self._parts.append(flat)
+        self._tell(sizes, self._parts)
         return lambda: self._in("Reshape", flat.received, sizes.received)
+
+    def _tell(self, sizes: _Part, message: list[_Part]) -> None:
+        if self._on_device is None:
+            message.append(sizes)
+        else:
+            sizes.arrived = sizes.tensor
 
     def send(self, signals: Sequence[Node]) -> tuple[Tensor, Node]:
         alike: defaultdict[Hashable, list[_Part]] = defaultdict(list)
@@ -113,8 +131,8 @@ class _Packer:
         if rows.count(_INFERRED) > 1:
             dims = self._out.concat(self._out.node("ShapeN", tensors).outputs)
             step = len(row) + 1
-            firsts = self._out.gather(dims, list(range(0, count * step, step))) if row else dims
-            stacks.append(header := _Part(firsts, (count,)))
+            firsts = self._out("StridedSlice", dims, [0], [count * step], [step]) if row else dims
+            self._tell(header := _Part(firsts, (count,)), stacks)
 
         def unstack() -> None:
             if parts[0].shape:
@@ -137,11 +155,14 @@ class _Packer:
             narrowed = self._narrowed(only.tensor.dtype)
             return self._out.cast(only.tensor, narrowed), take_whole
 
-        has_header = sum(stack.is_dynamic for stack in stacks) > 1
+        needs_sizes = sum(stack.is_dynamic for stack in stacks) > 1
+        has_header = needs_sizes and self._on_device is None
         dtypes = {self._narrowed(stack.tensor.dtype) for stack in stacks}
         carrier = _carrier(dtypes | {tf.int32} if has_header else dtypes)
         flats = [self._encode(stack, carrier) for stack in stacks]
-        sizes = [self._flat_size(stack, carrier) for stack in stacks]
+        sizes: Tensor | list[int] = [self._flat_size(stack, carrier) for stack in stacks]
+        if needs_sizes and not has_header:
+            sizes = self._out.concat(self._out.node("ShapeN", flats).outputs)
         header = None
         if has_header:
             header = _Part(flats[0], (len(stacks) + 1,))
