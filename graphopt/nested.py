@@ -1,6 +1,6 @@
 """Runs the pipeline on a graph and on the functions inside it: calls, loops and branches."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,11 +48,12 @@ class Rewriter:
             return self._passes(graph)
         return self._inlined_graph(graph, inline_calls(graph, self._library))
 
-    def callees(self, graph: Graph) -> Report:
-        """Rewrites the functions that the step calls, and nothing of the graph itself."""
+    def callees(self, graph: Graph, names: Collection[str]) -> Report:
+        """Rewrites the functions of the step's calls among `names`, and nothing of the graph."""
         self.streams_per_gpu = graph.streams_per_gpu
-        stage = PassReport(STAGE)
-        return _combined(_nothing(), stage, self._functions_in(graph, stage))
+        check(graph)
+        stage, calls = PassReport(STAGE), [node for node in step_nodes(graph) if node.name in names]
+        return _combined(_nothing(), stage, self._functions_in(graph, calls, stage))
 
     def left_whole(self, name: str, reason: str) -> Report:
         report = _nothing()
@@ -82,10 +83,13 @@ class Rewriter:
         self._depth -= 1
         if not report.changed:
             return name, report
+        moved = [node for node in graph if devices.get(node) != node.proto.device]
+        handles = [node for node in body.arguments if node.output().is_handle]
+        resources = [node for node in handles if placement(graph).host(node) != caller]
+        followers = colocate_with_resources(graph, moved, resources)
         if self._portable:
-            moved = [node for node in graph if devices.get(node) != node.proto.device]
-            resources = [node for node in body.arguments if node.output().is_handle]
-            colocate_with_resources(graph, moved, resources)
+            for node in followers:
+                graph.set_device(node, "")
             if any(node.op == "Bitcast" and node not in devices for node in graph):
                 _refuse_gradients(graph)
         return self._library.add(body.to_function()), report
@@ -93,7 +97,7 @@ class Rewriter:
     def _inlined_graph(self, graph: Graph, inlined: list[str]) -> Report:
         check(graph)
         stage = PassReport(STAGE)
-        inner = self._functions_in(graph, stage)
+        inner = self._functions_in(graph, step_nodes(graph), stage)
         report = _combined(self._passes(graph), stage, inner)
         if report.changed and inlined:
             for name in inlined:
@@ -106,11 +110,13 @@ class Rewriter:
         self.streams_per_gpu = max(self.streams_per_gpu, graph.streams_per_gpu)
         return report
 
-    def _functions_in(self, graph: Graph, stage: PassReport) -> list[tuple[str, Report]]:
-        """Points the step's nodes at rewritten functions. Gives a report for each function."""
+    def _functions_in(
+        self, graph: Graph, nodes: Iterable[Node], stage: PassReport
+    ) -> list[tuple[str, Report]]:
+        """Points the nodes at rewritten functions. Gives a report for each function."""
         reports = []
         changed = []
-        for node in [node for node in step_nodes(graph) if node.op in FUNCTIONAL]:
+        for node in [node for node in nodes if node.op in FUNCTIONAL]:
             reason = self._library.why_whole(node)
             if reason or self._depth == MAX_DEPTH:
                 stage.skip(node.name, reason or "it is nested too deeply")

@@ -97,6 +97,7 @@ class RunResult:
     speedup: Speedup | None = None
     synthetic_feeds: bool = False
     emulated_gpus: bool = False  # CPU devices stood in for GPUs, so times are not GPU times
+    estimated_bytes: bool = False  # the transfers were counted, but their sizes come from shapes
     output: str | None = None  # where the optimized graph was written
 
     def metrics(self) -> dict[str, float]:

@@ -1,7 +1,8 @@
 # A graph that your own job wrote. See docs/models.md.
 name: file
-path: null        # a GraphDef or MetaGraphDef, binary or text: .pb, .pbtxt or .meta
+path: null        # a GraphDef or MetaGraphDef, binary or text: .pb, .pbtxt or .meta; or a SavedModel
 fetches: []       # what one step runs; empty finds the train op
+signatures: []    # those of a SavedModel that a step runs; empty takes serving_default
 init: null        # ops that initialise the graph, in order; null finds them
 checkpoint: null  # a checkpoint's prefix or folder, restored after the initialisers
 batches: null     # an .npz of real feeds; null makes them up

@@ -70,7 +70,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         self.__name__ = traced.__name__ = name
         self.__doc__ = original.__doc__
         self._signature = inspect.signature(original.python_function)
-        traced.__signature__ = self._signature  # type: ignore[attr-defined]
+        vars(traced).update(__wrapped__=original.python_function, __signature__=self._signature)
         super().__init__(
             traced,
             original.name,
@@ -127,7 +127,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
             return []
         bound = self._signature.bind_partial(*call[0], **call[1])
         bound.apply_defaults()
-        found = []
+        found: list[Any] = []
         for leaf in tf.nest.flatten(dict(bound.arguments)):
             if isinstance(leaf, tf.Variable) or type(leaf).__name__ == "ShardedVariable":
                 found += getattr(leaf, "variables", [leaf])
@@ -144,10 +144,9 @@ def _rewrite(call: Any, passed: dict[Any, Any], settings: OptimizerConfig) -> Re
     arguments = [_describe(tensor, captured.get(tensor.ref())) for tensor in call.inputs]
     new_name, report = rewriter.function(name, arguments, Device())
     if new_name != name:
-        needed = [*library.used_by(library[new_name].node_def), library[new_name]]
-        tf_private.redirect_call(
-            call, new_name, [f for f in needed if f.signature.name not in known]
-        )
+        # A function is rewritten after those inside it, which is the order they are needed in.
+        new = [function for key, function in library.items() if key not in known]
+        tf_private.redirect_call(call, new_name, new)
     return report
 
 

@@ -17,7 +17,8 @@ from graphopt.config.passes import OptimizerConfig
 from graphopt.errors import GraphError
 from graphopt.formats.files import MAX_BYTES
 from graphopt.formats.library import Library
-from graphopt.formats.meta_graph import declare_meta_graph, to_meta_graph_def
+from graphopt.formats.meta_graph import declare_meta_graph, output_names, to_meta_graph_def
+from graphopt.formats.saved_model import INIT_SIGNATURE, has_objects, keep_function_names
 from graphopt.graph.graph import Graph
 from graphopt.graph.streams import session_config
 from graphopt.nested import Rewriter, refuse_new_layouts
@@ -73,11 +74,13 @@ def _rewrite(
 ) -> tuple[Report, Any, int]:
     """The report, the new GraphDef, and the streams that it needs on each GPU."""
     library = Library(original.library.function)
-    has_objects = meta is not None and meta.HasField("object_graph_def")
-    rewriter = Rewriter(library, settings, portable=has_objects)
-    if has_objects:  # from a TensorFlow 2 SavedModel, whose loader reads only the functions
-        refuse_new_layouts(settings, "the SavedModel's objects")
-        report = rewriter.callees(graph)
+    objects = meta is not None and has_objects(meta)
+    rewriter = Rewriter(library, settings, portable=objects)
+    if objects:
+        refuse_new_layouts(settings, "the SavedModel")
+        signatures = (value for key, value in meta.signature_def.items() if key != INIT_SIGNATURE)
+        served = {name.partition(":")[0] for each in signatures for name in output_names(each)}
+        report = rewriter.callees(graph, served)
     else:
         report = rewriter.graph(graph)
     if library and not report.changed:  # inlining alone gains nothing
@@ -85,6 +88,8 @@ def _rewrite(
         rewritten.CopyFrom(original)
     else:
         rewritten = graph.to_graph_def()
+        if objects:
+            keep_function_names(original, rewritten)
     return report, rewritten, rewriter.streams_per_gpu
 
 

@@ -9,6 +9,7 @@ from graphopt.errors import ConfigError
 MAX_TABLES = 10_000
 MAX_WIDTH = 65_536
 MAX_BATCH = 1 << 20
+MAX_STEPS_PER_CALL = 10_000
 MAX_ROW_SCALE = 10_000
 
 
@@ -52,6 +53,15 @@ class KerasTablesConfig(ModelConfig):
 
 
 @dataclass
+class StrategyModelConfig(ModelConfig):
+    steps_per_call: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within("workload.steps_per_call", self.steps_per_call, 1, MAX_STEPS_PER_CALL)
+
+
+@dataclass
 class TowersConfig(ModelConfig):
     towers: int
 
@@ -65,23 +75,29 @@ class TowersConfig(ModelConfig):
 class FileConfig(WorkloadConfig):
     path: str | None
     fetches: list[str]
+    signatures: list[str]
     init: list[str] | None
     checkpoint: str | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.path:
-            raise ConfigError("workload=file needs workload.path=<a .pb, .pbtxt or .meta file>")
+            raise ConfigError(
+                "workload=file needs workload.path=<a .pb, .pbtxt or .meta file, or a SavedModel>"
+            )
 
 
 @dataclass
 class PythonConfig(WorkloadConfig):
     factory: str | None
     args: dict[str, Any]
+    shard_bytes: int | None
     checkpoint: str | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.shard_bytes is not None:
+            at_least("workload.shard_bytes", self.shard_bytes, 1)
         module, _, function = (self.factory or "").rpartition(":")
         if not module or not function:
             raise ConfigError(
@@ -93,6 +109,7 @@ class PythonConfig(WorkloadConfig):
 # The schema of each file in conf/workload, by its `name`.
 WORKLOAD_SCHEMAS: dict[str, type[WorkloadConfig]] = {
     "criteo": ModelConfig,
+    "criteo_tf2": StrategyModelConfig,
     "many_features": ModelConfig,
     "wide_deep": ModelConfig,
     "keras_tables": KerasTablesConfig,

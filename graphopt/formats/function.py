@@ -137,10 +137,12 @@ class Body:
         return names
 
 
-def colocate_with_resources(graph: Graph, nodes: Iterable[Node], resources: Iterable[Node]) -> None:
-    """Has the nodes follow a resource on their task instead of naming the task.
+def colocate_with_resources(
+    graph: Graph, nodes: Iterable[Node], resources: Iterable[Node]
+) -> list[Node]:
+    """Has the nodes follow a resource on their task. Returns those that now need no device.
 
-    They then run where they were meant to on a cluster, and the graph still loads without one.
+    Without it they run where they were meant to on a cluster, and still load without one.
     """
 
     def place(node: Node) -> Device:
@@ -150,11 +152,11 @@ def colocate_with_resources(graph: Graph, nodes: Iterable[Node], resources: Iter
     leaders: dict[Device, Node] = {}
     for resource in resources:
         leaders.setdefault(place(resource), resource)
-    for node in nodes:
-        if (where := place(node)).job and where in leaders:
-            graph.set_device(node, "")
-            if not any(tensor.is_handle for tensor in node.inputs):
-                graph.tie(node, node.ties or [leaders[where]])
+    followers = [node for node in nodes if place(node).job and place(node) in leaders]
+    for node in followers:
+        if not any(tensor.is_handle for tensor in node.inputs):
+            graph.tie(node, [*node.ties, leaders[place(node)]])
+    return followers
 
 
 def _stand_in(arg: Any, known: Argument) -> Any:

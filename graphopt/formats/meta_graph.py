@@ -31,13 +31,11 @@ def declare_meta_graph(graph: Graph, meta: Any) -> None:
 
     runnable, named, fed = _strings(meta.saver_def), [], [meta.saver_def.filename_tensor_name]
     for signature in (meta.signature_def[key] for key in sorted(meta.signature_def)):
-        runnable += [name for info in signature.outputs.values() for name in _strings(info)]
+        runnable += output_names(signature)
         fed += [name for info in signature.inputs.values() for name in _strings(info)]
-    assets = list(meta.asset_file_def)
     for key in sorted(meta.collection_def):
         collection = meta.collection_def[key]
         runnable += collection.node_list.value
-        assets += [a for a in map(_as_asset, collection.any_list.value) if a is not None]
         for entry in _entries(key, collection):
             if isinstance(entry, VariableDef):
                 runnable += [entry.initializer_name, entry.snapshot_name]
@@ -47,10 +45,26 @@ def declare_meta_graph(graph: Graph, meta: Any) -> None:
             else:
                 runnable += _strings(entry)
                 fed += [entry.filename_tensor_name] if isinstance(entry, SaverDef) else []
-    fed += [asset.tensor_info.name for asset in assets]
+    fed += [asset.tensor_info.name for asset in assets_of(meta)]
     graph.roots.update(nodes(runnable))
     graph.pinned.update(nodes([*runnable, *named]))
     graph.declare(feeds=[name for name in fed if nodes([name])])
+
+
+def output_names(signature: Any) -> list[str]:
+    """The tensors behind a signature's outputs, which may be sparse or ragged."""
+
+    def names(info: Any) -> list[str]:
+        parts = info.composite_tensor.components
+        return [name for part in parts for name in names(part)] if parts else _strings(info)
+
+    return [name for key in sorted(signature.outputs) for name in names(signature.outputs[key])]
+
+
+def assets_of(meta: Any) -> list[Any]:
+    collections = (meta.collection_def[key] for key in sorted(meta.collection_def))
+    packed = (entry for collection in collections for entry in collection.any_list.value)
+    return [*meta.asset_file_def, *(a for a in map(_as_asset, packed) if a is not None)]
 
 
 def to_meta_graph_def(graph: Graph, original: Any, graph_def: Any) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.function.polymorphism.function_type import FunctionType
+from tensorflow.core.function.polymorphism.function_type import from_structured_signature
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.saved_model.load import Loader
 
 # The class of every tf.function. ClusterCoordinator.schedule traces only its instances.
 Function: Any = tf.__internal__.function.Function
@@ -33,7 +34,7 @@ def variable_behind(handle: Any) -> Any:
     """A proto with the variable's `dtype` and `shape`, or None for any other tensor."""
     if handle.dtype != tf.resource:
         return None
-    held = getattr(get_eager_safe_handle_data(handle), "shape_and_type", ())
+    held: Any = getattr(get_eager_safe_handle_data(handle), "shape_and_type", [])
     return held[0] if len(held) == 1 else None  # a table has two types, and an iterator none
 
 
@@ -43,16 +44,23 @@ def functions_of(graph: Any) -> list[Any]:
 
 
 def redirect_call(call: Any, name: str, functions: Iterable[Any]) -> None:
-    """Makes a call op run the function `name`, one of the new `functions`.
+    """Makes a call op run the function `name`, one of the new `functions`, callees first.
 
     They are registered here and on the cluster for as long as the op's graph lives. The op keeps
     its gradient, which is that of the function that it was made for.
     """
-    runtime = context.context()
+    runtime, graph = context.context(), call.graph
     for function in functions:
-        if not runtime.has_function(function.signature.name):
+        signature = function.signature
+        if not runtime.has_function(signature.name):
             runtime.add_function_def(function)
-        call.graph._add_function(AtomicFunction(function.signature.name, runtime, FunctionType([])))
+        inputs, outputs = (
+            tuple(tf.TensorSpec(None, tf.as_dtype(arg.type)) for arg in args)
+            for args in (signature.input_arg, signature.output_arg)
+        )
+        kind = from_structured_signature((inputs, {}), outputs)
+        callees = list(graph._functions.values())
+        graph._add_function(AtomicFunction(signature.name, runtime, kind, callees))
     call._set_func_attr("f", name)
 
 
@@ -64,3 +72,10 @@ def partition_graphs_of(run: Any) -> Any:
         return context.export_run_metadata()
     finally:
         context.disable_run_metadata()
+
+
+def loading_order(object_graph: Any) -> list[int]:
+    """The numbers of a SavedModel's objects, in the order that `tf.saved_model.load` makes them."""
+    loader = Loader.__new__(Loader)
+    loader._proto, loader._filtered_nodes, loader._loaded_nodes = object_graph, None, {}
+    return list(loader._generate_ordered_node_ids())

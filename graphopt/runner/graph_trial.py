@@ -1,6 +1,5 @@
 """The trial of a workload that is a graph, run through sessions."""
 
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,10 +13,12 @@ import tensorflow as tf
 from graphopt.api import optimize_graph
 from graphopt.config.run import RunConfig
 from graphopt.errors import ConfigError
+from graphopt.formats.saved_model import SavedModelFolder
 from graphopt.graph.streams import streams_in
+from graphopt.nested import refuse_new_layouts
 from graphopt.report import GraphStats
 from graphopt.results import Measurement, RunResult
-from graphopt.runner.trial import Contestants
+from graphopt.runner.trial import Contestants, digest
 from graphopt.runtime import devices, staging
 from graphopt.runtime.devices import Needs
 from graphopt.runtime.session import Program, open_session
@@ -35,6 +36,8 @@ _COPIES_TO_VERIFY = 4  # of the variables, that verification holds at once
 class GraphTrial:
     def __init__(self, workload: Workload, config: RunConfig) -> None:
         self._workload, self._config = workload, config
+        if isinstance(workload.form, SavedModelFolder):
+            refuse_new_layouts(config, "the SavedModel")
         self._kept = [*workload.fetches, *workload.setup_ops]
         self._result = optimize_graph(workload.graph, self._kept, workload.feeds, config=config)
         self._proto = self._result.meta_graph_def or self._result.graph_def
@@ -46,8 +49,8 @@ class GraphTrial:
         return RunResult(
             workload=workload.name,
             tensorflow_version=tf.__version__,
-            input_hash=_digest(workload.graph.SerializeToString(deterministic=True)),
-            optimized_hash=_digest(serialized),
+            input_hash=digest(workload.graph.SerializeToString(deterministic=True)),
+            optimized_hash=digest(serialized),
             optimized_graph=serialized,
             optimized_suffix=".meta" if self._result.meta_graph_def else ".pb",
             report=report,
@@ -133,7 +136,3 @@ def _check_memory(state_bytes: int) -> None:
             f"as much memory, and this machine has {memory / 1e9:.0f} GB. Verify a smaller "
             "version of the model, and run this one with verify.enabled=false"
         )
-
-
-def _digest(serialized: bytes) -> str:
-    return hashlib.sha256(serialized).hexdigest()[:16]

@@ -1,5 +1,7 @@
 """Takes a workload through the stages of a run, and keeps what the next run can use again."""
 
+import logging
+import os
 from collections import Counter
 from contextlib import ExitStack
 from copy import deepcopy
@@ -12,8 +14,10 @@ from graphopt.config.run import RunConfig
 from graphopt.config.runtime import ClusterConfig
 from graphopt.errors import OutputError, VerificationError, WorkloadError
 from graphopt.results import Measurement, Progress, RunResult, UnwrittenOutput, no_progress
+from graphopt.runner.function_trial import FunctionTrial, check_settings
 from graphopt.runner.graph_trial import GraphTrial
 from graphopt.runner.trial import Trial
+from graphopt.runtime.child import Child
 from graphopt.runtime.cluster import Cluster
 from graphopt.runtime.devices import Needs, check_tasks
 from graphopt.runtime.health import wait_for_tasks
@@ -23,7 +27,7 @@ from graphopt.runtime.stepper import Stepper
 from graphopt.runtime.timing import time_in_turn
 from graphopt.runtime.verify import verify
 from graphopt.runtime.watchdog import Watchdog
-from graphopt.workloads import Target, Workload, load_workload
+from graphopt.workloads import StrategyWorkload, Target, Workload, load_workload
 
 
 class Runner:
@@ -33,7 +37,7 @@ class Runner:
     """
 
     def __init__(self) -> None:
-        self.workload: Workload | None = None  # the last run's
+        self.workload: Workload | StrategyWorkload | None = None  # the last run's
         self._loaded_for: object = None
         self._local: tuple[object, LocalCluster] | None = None  # with what it was started for
         self._tasks = ExitStack()
@@ -58,6 +62,8 @@ class Runner:
             start_launcher()  # it imports TensorFlow while the workload is built
         progress("load", 0, None)
         workload = self._load(config, remote)
+        if isinstance(workload, StrategyWorkload):
+            return _run_on_coordinator(config, progress)
         if config.output:
             workload.form.destination(Path(config.output))
         progress("optimize", 0, None)
@@ -81,14 +87,8 @@ class Runner:
                 raise UnwrittenOutput(str(error), result) from None
         return result
 
-    def _load(self, config: RunConfig, remote: Cluster | None) -> Workload:
-        streams = config.passes.assign_streams
-        target = Target(
-            ps=remote.shape.get("ps", 1) if remote else config.cluster.ps,
-            gpus=config.cluster.gpus or 0,
-            streams=streams.num_streams,
-            runs=config.mode == "benchmark",
-        )
+    def _load(self, config: RunConfig, remote: Cluster | None) -> Workload | StrategyWorkload:
+        target = _target(config, remote)
         key = (deepcopy(config.workload), target)
         if self.workload is None or self._loaded_for != key:
             self.workload, self._loaded_for = load_workload(config.workload, target), key
@@ -104,6 +104,35 @@ class Runner:
     def _stop_cluster(self) -> None:
         self._local = None
         self._tasks.close()
+
+
+def _target(config: RunConfig, remote: Cluster | None) -> Target:
+    return Target(
+        ps=remote.shape.get("ps", 1) if remote else config.cluster.ps,
+        gpus=config.cluster.gpus or 0,
+        streams=config.passes.assign_streams.num_streams,
+        runs=config.mode == "benchmark",
+    )
+
+
+def _run_on_coordinator(config: RunConfig, progress: Progress) -> RunResult:
+    """A strategy binds its process to a cluster for good, so each run gets new ones of both."""
+    check_settings(config)
+    progress("start the cluster", 0, None)
+    jobs = {"ps": config.cluster.ps, "worker": config.cluster.workers}
+    devices = config.cluster.gpus or 0, config.passes.assign_streams.num_streams
+    with LocalCluster(jobs, *devices, config.cluster.timeout_s) as cluster, Child() as child:
+        return child.call(_coordinate, config, Cluster(cluster.spec), progress=progress)
+
+
+def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunResult:
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3":
+        logging.disable(logging.WARNING)
+    workload = load_workload(config.workload, _target(config, None))
+    assert isinstance(workload, StrategyWorkload)
+    progress("optimize", 0, None)
+    trial = FunctionTrial(workload, config, cluster)
+    return _measure(trial, trial.outline(), trial.needs(), cluster, config, progress)
 
 
 def _measure(

@@ -1,5 +1,6 @@
 """A stock step and its optimized version, as the runner sees them."""
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -29,3 +30,7 @@ class Trial(Protocol):
 
     def write(self, output: Path) -> Path:
         """Writes the optimized step, all or nothing."""
+
+
+def digest(serialized: bytes) -> str:
+    return hashlib.sha256(serialized).hexdigest()[:16]

@@ -62,7 +62,8 @@ def seed_random_ops(graph_def: Any) -> None:
     """Gives each unseeded random op a seed that depends on its name alone, in place."""
     for node in all_nodes(graph_def):
         if _takes_seeds(node.op) and not any(node.attr[key].i for key in _SEEDS):
-            node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
+            name = [*node.experimental_debug_info.original_node_names, node.name][0]  # if inlined
+            node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(name.encode())
 
 
 def worker_copy(graph_def: Any, first: Task, worker: Task) -> Any:

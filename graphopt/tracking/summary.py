@@ -50,6 +50,8 @@ def notes(result: RunResult) -> list[str]:
         ]
     if result.emulated_gpus and result.speedup:
         found.append(EMULATED)
+    if result.estimated_bytes:
+        found.append("Transfers were counted, but their bytes are estimates from static shapes.")
     if result.synthetic_feeds and result.cluster:
         found.append("The feeds were synthetic; workload.batches takes real ones.")
     return found

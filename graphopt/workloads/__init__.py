@@ -3,13 +3,14 @@
 from importlib import import_module
 
 from graphopt.config.workloads import WorkloadConfig
-from graphopt.workloads.workload import Call, Feed, Target, Workload
+from graphopt.workloads.workload import Call, Feed, StrategyWorkload, Target, Workload
 
-__all__ = ["Call", "Feed", "Target", "Workload", "load_workload"]
+__all__ = ["Call", "Feed", "StrategyWorkload", "Target", "Workload", "load_workload"]
 
 # The module whose `load(config, target)` makes each workload.
 _LOADERS = {
     "criteo": "builtin.ranking",
+    "criteo_tf2": "builtin.criteo_tf2",
     "many_features": "builtin.ranking",
     "wide_deep": "builtin.wide_deep",
     "keras_tables": "builtin.keras_tables",
@@ -19,7 +20,8 @@ _LOADERS = {
 }
 
 
-def load_workload(config: WorkloadConfig, target: Target) -> Workload:
+def load_workload(config: WorkloadConfig, target: Target) -> Workload | StrategyWorkload:
     """Builds or reads the workload. Needs no cluster, and raises the user's mistakes now."""
-    workload: Workload = import_module(f"{__name__}.{_LOADERS[config.name]}").load(config, target)
+    loader = import_module(f"{__name__}.{_LOADERS[config.name]}")
+    workload: Workload | StrategyWorkload = loader.load(config, target)
     return workload

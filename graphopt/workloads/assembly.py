@@ -30,10 +30,12 @@ def assemble(
     fetches: Sequence[str],
     batch: Callable[[int], Feed] | None = None,
     synthetic: bool = False,
+    setup: tuple[Call, ...] | None = None,
 ) -> Workload:
     """The workload for `proto`, of which `graph` is the `tf.Graph`.
 
     `batch` is the model's own source of feeds, and `synthetic` says that it makes them up.
+    Without `setup`, the graph is searched for its initialisers.
     """
     fetches = tuple(dict.fromkeys(fetches or discovery.find_fetches(graph, proto)))
     step = [element(graph, name, "workload.fetches") for name in fetches]
@@ -51,7 +53,8 @@ def assemble(
     elif unfed:
         source = config.batches or "the model's batch"
         raise WorkloadError(f"{source} has no values for {listing(op.name for op in unfed)}")
-    setup = _setup(config, graph, proto, needed, batch(0))
+    if setup is None:
+        setup = _setup(config, graph, proto, needed, batch(0))
     starting = needed_by(graph.as_graph_element(name) for call in setup for name in call.fetches)
     _check_runs(needed, starting)
     return replace(workload, feeds=tuple(batch(0)), setup=setup, batch=batch, synthetic=synthetic)

@@ -3,7 +3,10 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+import tensorflow as tf
 
 from graphopt.errors import GraphError, WorkloadError
 
@@ -23,6 +26,27 @@ def listing(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def imported(graph_def: Any, path: Path) -> Any:
+    """The tf.Graph of a GraphDef that was read from `path`."""
+    graph = tf.Graph()
+    copy = type(graph_def)()  # importing fills in default attributes
+    copy.CopyFrom(graph_def)
+    try:
+        for device in {node.device for node in graph_def.node}:
+            tf.DeviceSpec.from_string(device)
+        with graph.as_default():
+            tf.graph_util.import_graph_def(copy, name="")
+    except (ValueError, TypeError, KeyError, tf.errors.OpError) as error:
+        cause = getattr(error, "message", str(error)).strip().partition("\n")[0]
+        if cause.startswith("Op type not registered"):
+            op = cause.split("'")[1]
+            raise GraphError(
+                f"{path} uses the op {op}, which TensorFlow {tf.__version__} does not have"
+            ) from error
+        raise GraphError(f"{path} is truncated or damaged: {cause[:300]}") from error
+    return graph
 
 
 def element(graph: Any, name: str, setting: str) -> Any:

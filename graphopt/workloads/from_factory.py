@@ -1,10 +1,11 @@
-"""`workload=python`: a graph that the user's own function builds."""
+"""`workload=python`: a graph or a `tf.function` that the user's own function builds."""
 
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -16,21 +17,44 @@ import tensorflow as tf
 from graphopt.config.workloads import PythonConfig
 from graphopt.errors import GraphOptError, WorkloadError
 from graphopt.workloads.building import distributed_graph, finish
-from graphopt.workloads.workload import Target, Workload
+from graphopt.workloads.workload import Step, StrategyWorkload, Target, Workload
 
 
-def load(config: PythonConfig, target: Target) -> Workload:
+def load(config: PythonConfig, target: Target) -> Workload | StrategyWorkload:
     name = config.factory or ""
     factory = _find(name)
     arguments = _arguments(factory, config, target)
+    if "strategy" in arguments:
+        split = tf.distribute.experimental.partitioners.MinSizePartitioner
+        partitioner = split(config.shard_bytes, target.ps) if config.shard_bytes else None
+        return StrategyWorkload(
+            config.name, partial(_step, name, factory, arguments), partitioner, False
+        )
+    if config.shard_bytes:
+        raise WorkloadError(f"workload.shard_bytes: {name} takes no strategy")
     with distributed_graph(config, target):
-        with _users_code(name):
+        with users_code(name):
             built = factory(**arguments)
         fetches, batch = _interpret(built, name)
         # A factory may have made a graph of its own.
         graphs = [fetch.graph for fetch in fetches if not isinstance(fetch, str)]
         with (graphs[0] if graphs else tf.compat.v1.get_default_graph()).as_default():
             return finish(config, target, fetches, batch, synthetic=False)
+
+
+def _step(name: str, factory: Any, arguments: dict[str, Any], strategy: Any) -> Step:
+    with users_code(name), strategy.scope():
+        built = factory(**{**arguments, "strategy": strategy})
+    function, *rest = built if isinstance(built, tuple | list) and built else [built]
+    if (
+        not hasattr(function, "get_concrete_function")
+        or len(rest) > 1
+        or not all(map(callable, rest))
+    ):
+        raise WorkloadError(
+            f"{name} must return a tf.function, or one and a function that makes its dataset"
+        )
+    return Step(function, rest[0] if rest else None)
 
 
 def _find(name: str) -> Any:
@@ -42,7 +66,7 @@ def _find(name: str) -> Any:
     folder = str(file.parent if file else Path.cwd())
     if folder not in sys.path:
         sys.path.insert(0, folder)
-    with _users_code(name):
+    with users_code(name):
         names = vars(_import_file(file) if file else import_module(source))
     if not callable(names.get(attribute)):
         raise WorkloadError(f"workload.factory: {source} has no function {attribute!r}")
@@ -61,7 +85,7 @@ def _import_file(file: Path) -> Any:
 
 def _arguments(factory: Any, config: PythonConfig, target: Target) -> dict[str, Any]:
     signature = inspect.signature(factory)
-    offered = {"ps": target.ps, "gpus": target.gpus, "streams": target.streams}
+    offered = {"ps": target.ps, "gpus": target.gpus, "streams": target.streams, "strategy": None}
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}
     arguments.update(config.args)
     try:
@@ -89,14 +113,14 @@ def _interpret(built: Any, name: str) -> tuple[list[Any], Callable[[int], Any] |
         )
 
     def batch(step: int) -> dict[Any, Any]:
-        with _users_code(f"the batch function of {name}"):
+        with users_code(f"the batch function of {name}"):
             return dict(functions[0](step))
 
     return fetches, batch if functions else None
 
 
 @contextmanager
-def _users_code(name: str) -> Iterator[None]:
+def users_code(name: str) -> Iterator[None]:
     """Reports a failure in the user's code by its last line there."""
     try:
         yield

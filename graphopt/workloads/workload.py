@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Feed = Mapping[str, Any]  # arrays by tensor name ("ids:0")
 
@@ -74,3 +74,18 @@ class Workload:
         """Brings a session on this graph, or on its optimized version, to the starting state."""
         for call in self.setup:
             session.run(list(call.fetches), dict(call.feed))
+
+
+class Step(NamedTuple):
+    function: Any  # a tf.function, which takes an iterator over the dataset if there is one
+    dataset: Callable[[], Any] | None
+
+
+@dataclass(frozen=True)
+class StrategyWorkload:
+    """A model that can be built only under a ParameterServerStrategy, and so on a cluster."""
+
+    name: str
+    build: Callable[[Any], Step]  # makes a new model under the strategy
+    partitioner: Any  # for the strategy
+    synthetic: bool

@@ -25,7 +25,8 @@ class Job:
         self.shards = True
         split = tf.distribute.experimental.partitioners.MinSizePartitioner(SHARDED_ROWS * 8, 2)
         self.strategy = local_strategy(
-            self.cluster, lambda shape, dtype: split(shape, dtype) if self.shards else None
+            self.cluster,
+            lambda shape, dtype: split(shape, dtype) if self.shards else [1] * len(shape),
         )
         self.coordinator = tf.distribute.coordinator.ClusterCoordinator(self.strategy)
 

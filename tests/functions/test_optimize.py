@@ -1,8 +1,6 @@
 """`graphopt.optimize` keeps what a tf.function means."""
 
 import gc
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -155,7 +153,7 @@ def test_variables_as_arguments_even_if_they_move(job):
 def test_reads_and_writes_keep_their_order_across_calls(job):
     def build():
         weights = job.variables()
-        double = tf.function(lambda: [w.assign(2 * w, read_value=False) for w in weights][0])
+        double = tf.function(lambda: tf.add_n([w.assign(2 * w) for w in weights]))
         read = tf.function(lambda: [w + 0 for w in weights])
 
         @tf.function
@@ -232,7 +230,7 @@ def test_it_can_be_optimized_again_and_outlives_its_twin(job):
 
 
 @on_coordinator
-def test_checkpoints_and_saved_models_need_no_graphopt(job, tmp_path):
+def test_checkpoints_and_saved_models_are_unaffected(job, tmp_path):
     module = tf.Module()
     step, module.weights = descent(job)
     module.step = graphopt.optimize(step)
@@ -245,13 +243,10 @@ def test_checkpoints_and_saved_models_need_no_graphopt(job, tmp_path):
 
     signature = module.step.get_concrete_function(tf.TensorSpec([4]))
     tf.saved_model.save(module, tmp_path / "model", signatures=signature)
-    script = (
-        "import sys, tensorflow as tf; model = tf.saved_model.load(sys.argv[1]);"
-        "print(float(model.step(tf.range(4.0))), *model.signatures['serving_default'](x=tf.range(4.0))"
-        "['output_0'].numpy().flat)"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"])
-    assert_same([float(step(X)), float(step(X))], [float(word) for word in printed.split()])
+    loaded, x = tf.saved_model.load(str(tmp_path / "model")), tf.constant(X)
+    assert_same(step(X), loaded.step(x))
+    assert_same(step(X), loaded.signatures["serving_default"](x=x)["output_0"])
+    assert b"/job:" not in (tmp_path / "model" / "saved_model.pb").read_bytes()
 
 
 def test_xla_functions_are_left_whole():

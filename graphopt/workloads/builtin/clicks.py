@@ -33,6 +33,16 @@ def partitioner(config: ModelConfig, target: Target) -> Any:
     return v1.fixed_size_partitioner(target.ps) if config.partitioned and target.ps > 1 else None
 
 
+def batch(config: ModelConfig, rows: Sequence[int], step: int) -> tuple[Any, Any, Any]:
+    """Ids, dense features and labels."""
+    rng, size = np.random.default_rng([config.seed, step]), config.batch
+    return (
+        zipf_ids(rng, np.array(rows), (size, len(rows))),
+        rng.random((size, DENSE_FEATURES), np.float32),
+        rng.integers(0, 2, (size, 1)).astype(np.float32),
+    )
+
+
 class Inputs:
     """The placeholders of a model with one id a table, and their batches."""
 
@@ -44,12 +54,8 @@ class Inputs:
         self.labels = v1.placeholder(tf.float32, [None, 1], name="labels")
 
     def batch(self, step: int) -> dict[Any, Any]:
-        rng, size = np.random.default_rng([self.config.seed, step]), self.config.batch
-        return {
-            self.ids: zipf_ids(rng, np.array(self.rows), (size, len(self.rows))),
-            self.dense: rng.random((size, DENSE_FEATURES), np.float32),
-            self.labels: rng.integers(0, 2, (size, 1)).astype(np.float32),
-        }
+        placeholders = self.ids, self.dense, self.labels
+        return dict(zip(placeholders, batch(self.config, self.rows, step), strict=True))
 
 
 def embed(name: str, ids: Any, rows: int, config: ModelConfig, target: Target) -> Any:

@@ -1,0 +1,190 @@
+"""SavedModel folders, from TensorFlow 1 or 2."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from graphopt.errors import GraphError, OutputError
+from graphopt.formats import tf_private
+from graphopt.formats.files import MAX_BYTES
+from graphopt.formats.function import colocate_with_resources
+from graphopt.formats.library import CALLS, Library
+from graphopt.graph import ops
+from graphopt.graph.devices import Device
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node, Tensor
+from graphopt.graph.placement import placement
+
+INIT_SIGNATURE = "__saved_model_init_op"
+_BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
+_FINGERPRINT = "fingerprint.pb"  # hashes of the original graph, so it is left behind
+_WORKER = Device("worker", None, 0)
+
+
+def read_saved_model(folder: Path) -> Any:
+    file = next((folder / name for name in (_BINARY, _TEXT) if (folder / name).is_file()), None)
+    if file is None:
+        raise GraphError(f"{folder} is not a SavedModel: it has no {_BINARY}")
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise GraphError(f"{file} is over 2 GiB, the most that a TensorFlow graph can hold")
+        if file.name == _BINARY:
+            model = SavedModel.FromString(file.read_bytes())
+        else:
+            model = text_format.Parse(file.read_text("utf-8-sig"), SavedModel())
+    except OSError as error:
+        raise GraphError(f"cannot read {file}: {error.strerror}") from error
+    except (DecodeError, text_format.ParseError, ValueError, RecursionError):
+        raise GraphError(f"{file} is truncated or damaged") from None
+    if not any(meta.graph_def.node for meta in model.meta_graphs):
+        raise GraphError(f"{file} holds no graph; is it truncated?")
+    return model
+
+
+def has_objects(meta: Any) -> bool:
+    """Whether it is from TensorFlow 2, whose loader reads only objects and their functions."""
+    return bool(meta.HasField("object_graph_def"))
+
+
+def keep_function_names(original: Any, rewritten: Any) -> None:
+    """Objects know their functions by name, so each rewritten one takes its original's place."""
+    library = Library(rewritten.library.function)
+    for old, new in zip(original.node, rewritten.node, strict=True):
+        if old.op in CALLS and (name := old.attr["f"].func.name) != new.attr["f"].func.name:
+            library[name].CopyFrom(library[new.attr["f"].func.name])
+            library[name].signature.name = new.attr["f"].func.name = name
+    needed = {function.signature.name for function in library.used_by(rewritten.node)}
+    needed |= Library(original.library.function).keys()
+    for index in reversed(range(len(rewritten.library.function))):
+        if rewritten.library.function[index].signature.name not in needed:
+            del rewritten.library.function[index]
+
+
+def spread(meta: Any, import_order: Sequence[str], tasks: int) -> Any:
+    """A copy whose variables are dealt out to the ps tasks as loading it on a cluster would.
+
+    `import_order` has the node names in the order that TensorFlow imports them.
+    """
+    placed = type(meta)()
+    placed.CopyFrom(meta)
+    if _has_own_tasks(meta):
+        return placed
+    graph = Graph(meta.graph_def)
+    where = placement(graph)
+    hosts: dict[Node, Device] = {}
+    turn = 0
+    for node in [*_objects_in_turn(graph, meta), *map(graph.node, import_order)]:
+        if node is None:
+            turn += 1
+        elif node.op in ops.VARIABLES and node not in hosts:
+            hosts.update(dict.fromkeys(where.group(node), Device("ps", None, turn % tasks)))
+            turn += 1
+    for proto, node in zip(placed.graph_def.node, graph, strict=True):
+        proto.device = str(hosts.get(node, _WORKER).filled_from(_local(proto.device)))
+    return placed
+
+
+def _objects_in_turn(graph: Graph, meta: Any) -> list[Node | None]:
+    """The variables in the order that the loader makes them; None for those no signature uses."""
+    objects = meta.object_graph_def
+    handles: dict[int, Tensor] = {}
+    for call in graph:
+        if call.op in CALLS and (name := call.attr("f").func.name) in objects.concrete_functions:
+            captured = objects.concrete_functions[name].bound_inputs
+            handles.update(zip(reversed(captured), reversed(call.inputs), strict=False))
+    made = [n for n in tf_private.loading_order(objects) if objects.nodes[n].HasField("variable")]
+    return [handles[number].node if number in handles else None for number in made]
+
+
+def _has_own_tasks(meta: Any) -> bool:
+    variables = (node for node in meta.graph_def.node if node.op in ops.VARIABLES)
+    return any(Device.parse(node.device).job not in (None, "localhost") for node in variables)
+
+
+def _local(device: str) -> Device:
+    return Device(None, None, None, *Device.parse(device)[3:])
+
+
+@dataclass(frozen=True)
+class SavedModelFolder:
+    """The model that a MetaGraph came from, which is written again around its rewrite."""
+
+    source: Path
+    model: Any
+    number: int  # of the MetaGraph
+    given: Any  # what `spread` made of it
+
+    def destination(self, output: Path) -> Path:
+        try:
+            real = Path(os.path.realpath(output))
+            if real.is_relative_to(self.source.resolve()):
+                raise OutputError(f"output: {output} is in the input model; choose another place")
+            if real.exists() and (not real.is_dir() or any(real.iterdir())):
+                raise OutputError(f"output: a SavedModel needs a new or empty folder, not {output}")
+            folder = next(parent for parent in real.parents if parent.exists())
+        except OSError as error:
+            raise OutputError(f"output: cannot write to {output}: {error.strerror}") from error
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise OutputError(f"output: cannot write in {folder}")
+        return output
+
+    def write(self, graph: Any, output: Path) -> Path:
+        real = Path(os.path.realpath(self.destination(output)))
+        model = SavedModel()
+        model.CopyFrom(self.model)
+        if graph != self.given:
+            meta = model.meta_graphs[self.number]
+            meta.CopyFrom(graph)
+            if not _has_own_tasks(self.model.meta_graphs[self.number]):
+                self._forget_tasks(meta)
+        if model.ByteSize() > MAX_BYTES:
+            raise OutputError(f"{output} would be over 2 GiB, which TensorFlow cannot read back")
+        partial = real.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            partial.mkdir(parents=True)
+            for entry in self.source.iterdir():
+                if entry.name not in (_BINARY, _TEXT, _FINGERPRINT):
+                    _copy(entry, partial / entry.name)
+            (partial / _BINARY).write_bytes(model.SerializeToString(deterministic=True))
+            partial.rename(real)
+        except OSError as error:
+            raise OutputError(f"cannot write {output}: {error.strerror or error}") from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return output
+
+    def _forget_tasks(self, meta: Any) -> None:
+        """A device that names a task would keep the model from loading without that cluster."""
+        graph = Graph(meta.graph_def)
+        where = placement(graph)
+        variables = [node for node in graph if node.op in ops.VARIABLES]
+        held = {member for node in variables for member in where.group(node)}
+        colocate_with_resources(graph, [node for node in graph if node not in held], variables)
+        meta.graph_def.CopyFrom(graph.to_graph_def())
+        originals = Library(self.given.graph_def.library.function)
+        bodies = [
+            function.node_def
+            for function in meta.graph_def.library.function
+            if function != originals.get(function.signature.name)
+        ]
+        for protos in (meta.graph_def.node, *bodies):
+            for proto in protos:
+                proto.device = str(_local(proto.device))
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Without the permissions, since a read-only folder could not be cleared after a failure."""
+    if source.is_dir():
+        target.mkdir()
+        for entry in source.iterdir():
+            _copy(entry, target / entry.name)
+    else:
+        shutil.copyfile(source, target)
