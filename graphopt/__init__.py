@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 from graphopt.errors import GraphOptError
 
 if TYPE_CHECKING:
-    from graphopt.api import optimize, optimize_graph
+    from graphopt.api import optimize, optimize_fit, optimize_graph
     from graphopt.graph.streams import stream
 
-__all__ = ["GraphOptError", "optimize", "optimize_graph", "stream"]
+__all__ = ["GraphOptError", "optimize", "optimize_fit", "optimize_graph", "stream"]
 
 # Imported on first use, since they load TensorFlow.
 _HOMES = {
     "optimize": "graphopt.api",
+    "optimize_fit": "graphopt.api",
     "optimize_graph": "graphopt.api",
     "stream": "graphopt.graph.streams",
 }

@@ -50,12 +50,38 @@ def optimize(
     return OptimizedFunction(function, settings)
 
 
+def optimize_fit(
+    model: Any,
+    overrides: Sequence[str] = (),
+    config: str | os.PathLike[str] | OptimizerConfig | None = None,
+) -> None:
+    """Has a tf_keras model's `fit` optimize its step, which is then `model.train_tf_function`."""
+    wrap = optimize(overrides=overrides, config=config)
+    if not hasattr(model, "train_tf_function"):
+        raise GraphError(
+            "optimize_fit takes a tf_keras model; with Keras 3, optimize a training loop's step"
+        )
+    make = types.MethodType(type(model).make_train_function, model)
+
+    def make_train_function(force: bool = False) -> Any:
+        make(force)
+        step = model.train_tf_function
+        if not model.run_eagerly and not isinstance(step, OptimizedFunction):
+            model.train_tf_function = wrap(step)
+            model.train_function = tf_private.keras_train_function(model, model.train_tf_function)
+        return model.train_function
+
+    model.make_train_function = make_train_function
+
+
 class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
     """Each of its traces is one call of the original, whose callee is then swapped.
 
     So TensorFlow itself sees to arguments, captures, new variables and gradients.
     `reports` has a Report for each trace, oldest first.
     """
+
+    autograph_info__ = None  # AutoGraph skips TensorFlow's own classes, and those marked like this
 
     def __init__(self, original: Any, settings: OptimizerConfig) -> None:
         self.original, self._settings = original, settings
@@ -83,6 +109,15 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
     def report(self) -> Report | None:
         """That of the latest trace, or None before the first."""
         return self.reports[-1] if self.reports else None
+
+    @property
+    def python_function(self) -> Any:
+        return self.original.python_function
+
+    def _clone(self, python_function: Any) -> "OptimizedFunction":
+        clone = OptimizedFunction(tf_private.clone(self.original, python_function), self._settings)
+        clone.reports = self.reports
+        return clone
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._noting(super().__call__, args, kwargs)

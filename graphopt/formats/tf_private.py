@@ -1,4 +1,4 @@
-"""All that the `tf.function` support takes from TensorFlow's private API.
+"""All that the `tf.function` support takes from the private API of TensorFlow and tf_keras.
 
 tests/functions/test_tf_private.py checks each item against the installed TensorFlow.
 """
@@ -20,6 +20,20 @@ Function: Any = tf.__internal__.function.Function
 
 def reduces_retracing(function: Any) -> bool:
     return bool(function._reduce_retracing)
+
+
+def clone(function: Any, python_function: Any) -> Any:
+    """The same options around other code. `Strategy.run` asks this of what it is given."""
+    return function._clone(python_function)
+
+
+def keras_train_function(model: Any, step: Any) -> Any:
+    """What a tf_keras model's `fit` calls on an iterator, with `step` for its own tf.function."""
+    if (coordinator := model._cluster_coordinator) is None:
+        return step
+    if len(step.function_type.parameters) == 1:
+        return lambda iterator: coordinator.schedule(step, [iterator])
+    return lambda it: coordinator.schedule(step, [it, model._steps_per_execution.value()])
 
 
 def is_compiling() -> bool:

@@ -1,0 +1,70 @@
+"""The runner takes tf.function steps."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from graphopt.config.loading import load_run_config
+from graphopt.errors import ConfigError, VerificationError, WorkloadError
+from graphopt.runner import Runner
+
+HERE = Path(__file__).parent
+FACTORY = ["workload=python", f"workload.factory='{HERE}/models.py:build'"]
+QUICK = ["timing.blocks=6", "timing.block_steps=1", "timing.warmup_steps=1"]
+
+
+def run(*words):
+    with Runner() as runner:
+        return runner.run(load_run_config([*QUICK, *words]))
+
+
+def test_the_built_in_workload_in_a_loop_on_two_workers():
+    small = ["tables=4", "row_scale=0.01", "batch=16", "hidden=[8]", "steps_per_call=2"]
+    result = run("workload=criteo_tf2", *(f"workload.{w}" for w in small), "cluster.workers=2")
+    assert result.verification.tensors == 1 + 2 * (4 * 2 + 4)  # the loss; weights, accumulators
+    assert len(result.optimized.transfers) < len(result.baseline.transfers)
+    hosts = {transfer.source for transfer in result.optimized.transfers}
+    assert hosts == {"/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0"}
+    assert len(result.optimized.times.by_worker_ms) == 2
+
+
+def test_a_factory_builds_under_the_strategy_and_its_partitioner():
+    result = run(*FACTORY, "workload.shard_bytes=256")
+    assert result.verification.tensors == 1 + 4 * 2
+    assert result.baseline.stored_bytes == {"/job:ps/task:0": 2048, "/job:ps/task:1": 2048}
+    assert 0 < len(result.optimized.transfers) <= len(result.baseline.transfers) / 2
+    assert result.baseline.bytes > 0
+
+
+def test_a_lost_update_is_caught():
+    with pytest.raises(VerificationError, match=r"table_\d.*the update was lost"):
+        run(*FACTORY, "+workload.args.lose_an_update=true")
+
+
+def test_variables_that_outlive_the_factory_are_never_stepped():
+    with pytest.raises(WorkloadError, match="share variables"):
+        run(*FACTORY, "+workload.args.reuse=true")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["mode=optimize", "output=out"], "not written to a file"),
+        (["passes.fuse_and_shard.merge_tables=true"], "variable_partitioner"),
+        (["workload.batches=batches.npz"], "makes the dataset"),
+        (["cluster=remote", "cluster.spec={ps:['127.0.0.1:1']}"], "cluster=local only"),
+    ],
+)
+def test_settings_for_graphs_are_refused_before_any_work(words, message):
+    with pytest.raises(ConfigError, match=message):
+        run("workload=criteo_tf2", *words)
+
+
+def test_the_example():
+    example = HERE.parents[1] / "examples" / "parameter_server.py"
+    printed = subprocess.check_output([sys.executable, example], text=True)
+    stock, optimized = (float(line.split()[-1]) for line in printed.splitlines()[:2])
+    assert optimized < stock < 0.69  # it goes on learning
+    assert "fuse_transfers" in printed
