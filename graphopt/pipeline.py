@@ -11,6 +11,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.transfers import stats
 from graphopt.passes.assign_streams import assign_streams
 from graphopt.passes.coalesce_control import coalesce_control
+from graphopt.passes.fuse_and_shard import fuse_and_shard
 from graphopt.passes.fuse_transfers import fuse_transfers
 from graphopt.passes.push_down import push_down
 from graphopt.report import PassReport, Report
@@ -19,6 +20,7 @@ Pass = Callable[[Graph, Any, PassReport], None]
 
 PASSES: dict[str, Pass] = {
     "push_down": push_down,
+    "fuse_and_shard": fuse_and_shard,
     "assign_streams": assign_streams,
     "fuse_transfers": fuse_transfers,
     "coalesce_control": coalesce_control,
@@ -29,11 +31,7 @@ def run_pipeline(graph: Graph, config: OptimizerConfig) -> Report:
     """Rewrites the graph in place."""
     check(graph)
     before = stats(graph)
-    reports = [
-        _run_pass(graph, name, settings)
-        for name, settings in config.enabled_passes()
-        if name in PASSES
-    ]
+    reports = [_run_pass(graph, name, settings) for name, settings in config.enabled_passes()]
     return Report(before, stats(graph), reports, graph.layouts)
 
 

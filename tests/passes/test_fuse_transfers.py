@@ -18,8 +18,8 @@ def stored(value, task=0, name=None):
 def round_trip(tensors):
     """Sends the tensors to a ps task and back."""
     with ps():
-        there = [tf.raw_ops.DeepCopy(x=tensor) for tensor in tensors]
-    back = [tf.raw_ops.DeepCopy(x=tensor) for tensor in there]
+        there = [tf.raw_ops.EnsureShape(input=tensor, shape=None) for tensor in tensors]
+    back = [tf.raw_ops.EnsureShape(input=tensor, shape=None) for tensor in there]
     with tf.control_dependencies(back):
         return tf.identity_n(back)
 
@@ -258,7 +258,7 @@ def test_an_urgent_tensor_does_not_wait_for_a_slow_one():
 def test_a_control_edge_rides_on_a_pack(compare):
     with model() as graph:
         x = v1.placeholder(tf.float32, [])
-        checked, value = tf.debugging.Assert(x > 0, [x]), tf.exp(x)
+        checked, value = tf.raw_ops.Assert(condition=x > 0, data=[x]), tf.exp(x)
         with ps(), tf.control_dependencies([checked]):
             result = tf.square(value)
         with v1.device(WORKER):

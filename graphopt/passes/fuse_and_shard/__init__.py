@@ -1,0 +1,61 @@
+"""Fuses and shards the subgraphs that rule files describe; by default, embedding lookups."""
+
+from graphopt.config.passes import FuseAndShardConfig
+from graphopt.config.rules import Rule, load_rules
+from graphopt.graph.effects import step_nodes
+from graphopt.graph.graph import Graph
+from graphopt.graph.placement import placement
+from graphopt.passes.fuse_and_shard.relayout import Relayout
+from graphopt.passes.fuse_and_shard.sharding import SubgraphSharder
+from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
+from graphopt.passes.fuse_and_shard.subgraphs import matched, partitioned
+from graphopt.passes.fuse_and_shard.tables import TableRewriter, bypass_routing
+from graphopt.passes.fuse_and_shard.units import Unit, UnitFinder
+from graphopt.report import PassReport
+
+
+def fuse_and_shard(graph: Graph, config: FuseAndShardConfig, report: PassReport) -> None:
+    loaded = load_rules(config.rules)
+    _rewrite_tables(graph, [rule for rule in loaded.rules if rule.role("table")], config, report)
+    searches = [(matched, rule) for rule in loaded.rules if not rule.role("table")]
+    for search, how in [*searches, *((partitioned, each) for each in loaded.partitions)]:
+        subgraphs, sharder = list(search(graph, how, report)), SubgraphSharder(graph, report)
+        for subgraph in subgraphs:
+            sharder.shard(subgraph)
+        sharder.finish()
+
+
+def _rewrite_tables(
+    graph: Graph, rules: list[Rule], config: FuseAndShardConfig, report: PassReport
+) -> None:
+    step = step_nodes(graph)
+    # A variable can move only if every use of it does, also those outside the step.
+    nodes = [node for node in graph if config.relays_variables or node in step]
+    units = UnitFinder(graph, report).find(rules, nodes)
+    if not units:
+        return
+    bypass_routing(graph, units)
+    stages = form_stages(graph, units, config.dedup, report)
+    where, relayout = placement(graph), Relayout(graph, report)
+    rewriter = TableRewriter(graph, relayout, report)
+    if config.relays_variables:
+        relayout.choose(stages, config)
+
+    def gains(unit: Unit, stage: Stage) -> bool:
+        if any(relayout.spans(part) for part in unit.parts):
+            return True
+        if unit.parts[0].anchor not in step or unit.kind == "sum":
+            return False
+        if any(where.host(t.node) != where.host(unit.ids[0].node) for t in unit.inputs):
+            report.skip(unit.subject, "its gradient is made away from its ids")
+            return False
+        lone = len(stage.units) == len(unit.parts) == len(unit.ids) == 1
+        if lone and (not stage.dedup or unit.ids[0].node.op == "Unique"):
+            report.skip(unit.subject, "nothing to fuse it with, and no repeated ids to drop")
+            return False
+        return True
+
+    for stage in stages:
+        stage.units = [unit for unit in stage.units if gains(unit, stage)]
+    rewriter.rewrite([stage for stage in stages if stage.units])
+    relayout.move_maintenance()

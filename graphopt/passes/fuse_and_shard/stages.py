@@ -1,0 +1,94 @@
+"""Groups the units that run at the same point of the step, so that they can share their routing."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from graphopt.graph.devices import Device
+from graphopt.graph.effects import effects, needs, union
+from graphopt.graph.frames import Context, frames, run_order
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node
+from graphopt.graph.placement import placement
+from graphopt.passes.fuse_and_shard.units import Unit
+from graphopt.report import PassReport
+
+
+@dataclass(eq=False)
+class Stage:
+    level: int  # how many units come before it
+    kind: str
+    dedup: bool
+    home: Device  # where its ids are routed
+    context: Context
+    needed_by: frozenset[Node]
+    units: list[Unit] = field(default_factory=list)
+
+    @property
+    def waits(self) -> list[Node]:
+        return list(dict.fromkeys(node for unit in self.units for node in waits(unit)))
+
+
+def waits(unit: Unit) -> list[Node]:
+    """The control inputs of the routing that the unit replaces."""
+    own = set(unit.routing)
+    return [control for node in unit.routing for control in node.controls if control not in own]
+
+
+def _outlets(unit: Unit) -> list[Node]:
+    """The first nodes that will wait for the stage's shared routing."""
+    return [n for p in unit.parts for n in (p.takers if unit.kind == "update" else [p.anchor])]
+
+
+def _feeders(unit: Unit) -> Iterator[Node]:
+    """The nodes that the stage's shared nodes will wait for."""
+    yield from (tensor.node for tensor in unit.inputs)
+    yield from waits(unit)
+    if unit.kind != "update":  # the replies are shared too
+        for part in unit.parts:
+            yield part.table.node
+            yield from (control for node in part.body for control in node.controls)
+
+
+def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport) -> list[Stage]:
+    """Lookups come before the updates of their level. Units of one level never wait for one
+    another, so joining them makes no cycle."""
+    where, context, needed_by, before = (
+        placement(graph),
+        frames(graph),
+        needs(graph),
+        effects(graph),
+    )
+    outlets = {node for unit in units for node in _outlets(unit)}
+    depth: dict[Node, int] = {}
+    for node in run_order(graph):
+        deepest = max([depth[source] for source in context.prerequisites(node)], default=0)
+        depth[node] = deepest + (node in outlets)
+
+    stages: dict[Hashable, Stage] = {}
+    for unit in units:
+        feeders, own = list(_feeders(unit)), _outlets(unit)
+        level = max(depth[node] for node in feeders)
+        if any(depth[node] <= level for node in own):
+            report.skip(unit.subject, "fusing its parts could make a cycle")
+            continue
+        incoming = [context.of(item) for item in (*unit.inputs, *waits(unit))]
+        joined = Context(incoming[0].frame, frozenset().union(*(c.conditions for c in incoming)))
+        roots = needed_by[unit.output] if unit.output else union(needed_by[node] for node in own)
+        source = unit.ids[0].node
+        host = where.client if source.op.startswith("Placeholder") else where.host(source)
+        stage = Stage(
+            level,
+            unit.kind,
+            unit.rule.dedup and (dedup or bool(unit.rule.yields)),
+            (where[source] if where.host(source) == host else host).cpu,
+            joined,
+            roots,
+        )
+        key = (
+            *(stage.level, stage.kind, stage.dedup, host, joined, roots),
+            context.of(unit.output) if unit.output else None,
+            union(before[node] for node in feeders),
+            unit if unit.kind == "sum" or not roots else None,
+        )
+        stages.setdefault(key, stage).units.append(unit)
+    return sorted(stages.values(), key=lambda stage: (stage.level, stage.kind == "update"))

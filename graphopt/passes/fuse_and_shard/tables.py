@@ -1,0 +1,250 @@
+"""Rewrites each stage of lookups or updates onto one route."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from graphopt.graph import ops
+from graphopt.graph.builder import Builder
+from graphopt.graph.cleanup import retire
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node, Tensor
+from graphopt.graph.placement import placement
+from graphopt.graph.shapes import constant, shapes, static, variable_of
+from graphopt.passes.fuse_and_shard.relayout import Relayout
+from graphopt.passes.fuse_and_shard.routing import Route, Slot, Span, Table
+from graphopt.passes.fuse_and_shard.stages import Stage
+from graphopt.passes.fuse_and_shard.units import Part, Unit
+from graphopt.report import PassReport
+
+
+def bypass_routing(graph: Graph, units: list[Unit]) -> None:
+    """Whatever waits on routing that is about to go waits on that routing's inputs instead."""
+    routing = {node for unit in units for node in unit.routing}
+    inputs = {tensor.node for unit in units for tensor in unit.inputs}
+    stand_ins: dict[Node, list[Node]] = {}
+    for unit in units:
+        for node in unit.routing:
+            if any(node in user.controls for user in graph.users(node)):
+                found = [node]
+                for inner in found:
+                    if inner in routing:
+                        data = (
+                            t.node for t in inner.inputs if t.node in routing or t.node in inputs
+                        )
+                        found += [
+                            n for n in dict.fromkeys((*data, *inner.controls)) if n not in found
+                        ]
+                kept = [source for source in found if source not in routing]
+                # A control edge from a Switch would not carry its branch.
+                if not any(source.op in ops.SWITCH for source in kept):
+                    stand_ins[node] = kept
+    graph.redirect({}, stand_ins)
+
+
+class TableRewriter:
+    """New nodes are built first and swapped in at the end, so that one stage can feed the next."""
+
+    def __init__(self, graph: Graph, relayout: Relayout, report: PassReport) -> None:
+        self._graph, self._relayout, self._report = graph, relayout, report
+        self._where, self._shapes = placement(graph), shapes(graph)
+        self._routes: dict[Hashable, tuple[Route, Stage, dict[Any, Table]]] = {}
+        self._results: dict[Node, Node] = {}
+        self._signals: dict[Node, list[Node]] = {}  # new nodes that stand for an old one's control
+        self._replaced: list[Node] = []
+        self._update_order: dict[Hashable, list[Tensor]] = {}
+
+    def rewrite(self, stages: list[Stage]) -> None:
+        updates = [unit for stage in stages if stage.kind == "update" for unit in stage.units]
+        self._update_order = {_identity(unit): unit.ids for unit in updates}
+        for stage in stages:
+            emit = {"stitch": self._look_up, "sum": self._pool, "update": self._update}[stage.kind]
+            emit(stage)
+            for unit in stage.units:
+                self._replaced += unit.routing
+                self._report.rewrote(unit.rule.name, unit.subject, f"{len(unit.parts)} parts")
+        graph = self._graph
+        graph.redirect({}, self._signals)
+        orphans = [source for old in self._results for source in old.sources()]
+        orphans += [t.node for unit in updates for part in unit.parts for t in part.inlets]
+        graph.replace(self._results)
+        self._relayout.remove_old_updates()
+        retire(graph, self._replaced, orphans)
+
+    def _table(self, units: list[Unit], ids: list[Tensor], number: int) -> Table:
+        spans = []
+        for index, part in enumerate(units[0].parts):
+            variable = variable_of(part.table)
+            dtype = variable.attr("dtype").type if variable else part.table.dtype
+            device = self._where[part.table.node].cpu
+            own = Slot((number, index), device, tf.as_dtype(dtype), part.shape[1:])
+            placed = self._relayout.spans(part) or [(0, own, 0)]
+            spans += [Span(index, *place) for place in placed]
+        name = units[0].parts[0].store.name
+        rows = tuple(part.shape[0] for part in units[0].parts)
+        return Table(name, units[0].layout, rows, tuple(spans), ids)
+
+    def _route(self, stage: Stage, tables: list[Table]) -> Route:
+        scope = self._graph.fresh_scope("graphopt/route")
+        build = Builder(self._graph, scope, stage.home, stage.context.frame)
+        return Route(build, tables, stage.dedup, stage.waits)
+
+    def _copy_body(
+        self, part: Part, slot: Slot, there: Builder, changes: dict[Tensor, Tensor]
+    ) -> Node:
+        if slot.is_new:
+            changes = {**changes, part.table: self._relayout.table_for(part, slot)}
+        copies: dict[Node, Node] = {}
+
+        def copied(node: Node) -> Node:
+            if node not in copies:
+                inputs = [changes.get(tensor) or translated(tensor) for tensor in node.inputs]
+                copies[node] = there.copy(node, inputs, node.controls)
+            return copies[node]
+
+        def translated(tensor: Tensor) -> Tensor:
+            if tensor.node in part.body:
+                return copied(tensor.node).output(tensor.port)
+            is_axis = tensor.node.op == "Const" and tensor.node in part.match.nodes
+            return there.constant(constant(self._graph, tensor)) if is_axis else tensor
+
+        return copied(part.anchor)
+
+    def _look_up(self, stage: Stage) -> None:
+        same_table: dict[Hashable, list[Unit]] = {}
+        for unit in stage.units:
+            reads = tuple((p.table, *(c for n in p.body for c in n.controls)) for p in unit.parts)
+            same_table.setdefault((unit.rule.name, unit.layout, reads), []).append(unit)
+        groups, tables = list(same_table.values()), []
+        for number, units in enumerate(groups):
+            ids = [unit.ids[0] for unit in units]
+            wanted = self._update_order.get(_identity(units[0]), [])
+            # In its update's order, the route can serve the update too.
+            ids = wanted if Counter(wanted) == Counter(ids) else list(dict.fromkeys(ids))
+            tables.append(self._table(units, ids, number))
+        route = self._route(stage, tables)
+        firsts = [units[0] for units in groups]
+        looked_up = {(_identity(u), tuple(t.ids)): t for u, t in zip(firsts, tables, strict=True)}
+        if len(looked_up) == len(tables):
+            self._routes[_signature(stage, firsts, tables)] = (route, stage, looked_up)
+
+        parts_of: dict[Slot, list[Part]] = {}
+        for units, table in zip(groups, tables, strict=True):
+            for span in table.spans:
+                parts_of.setdefault(span.slot, []).extend(unit.parts[span.part] for unit in units)
+        replies = []
+        for lane in route.lanes:
+            rows = []
+            for index, slot in enumerate(lane.slots):
+                first = parts_of[slot][0]
+                ids = lane.ids(first.ids.dtype)[index]
+                gather = self._copy_body(first, slot, lane.there, {first.ids: ids})
+                rows.append(gather.output())
+                for part in parts_of[slot]:
+                    self._signals.setdefault(part.anchor, []).append(gather)
+            replies.append(lane.there.concat(rows))
+            lane.reply = replies[-1].node
+        stitched = route.stitch(replies)
+        for units, table in zip(groups, tables, strict=True):
+            for unit in units:
+                self._deliver(unit, stage, route, stitched[id(table), unit.ids[0]])
+
+    def _deliver(self, unit: Unit, stage: Stage, route: Route, rows: Tensor) -> None:
+        assert unit.output is not None
+        build, ids, row = route.build, unit.ids[0], unit.parts[0].shape[1:]
+        after = unit.output.controls if len(unit.parts) > 1 else ()
+        if self._shapes.rank(ids) == 1:
+            result = build.node("Identity", rows, after=after, fresh=True)
+        else:
+            dims = static(self._shapes.of(ids))
+            shape = build.concat([build("Shape", ids), row]) if dims is None else [*dims, *row]
+            result = build.node("Reshape", rows, shape, after=after, fresh=True)
+        self._finish(unit, result)
+        for stray in unit.parts[0].strays:
+            self._graph.move(stray, stage.home)
+
+    def _finish(self, unit: Unit, result: Node) -> None:
+        assert unit.output is not None
+        self._results[unit.output] = result
+        self._replaced += [n for part in unit.parts for n in part.body if n is not unit.output]
+
+    def _pool(self, stage: Stage) -> None:
+        """Each variable sums its own share, and the partial sums are added."""
+        (unit,) = stage.units
+        route, part = self._route(stage, [self._table([unit], unit.ids, 0)]), unit.parts[0]
+        shares = {tensor: route.scatter([tensor]) for (tensor,) in unit.rows.values()}
+        partial = []
+        for number, lane in enumerate(route.lanes):
+            for index, slot in enumerate(lane.slots):
+                changes = {old: lane.spread(new[number])[index] for old, new in shares.items()}
+                changes[part.ids] = lane.ids(part.ids.dtype)[index]
+                partial.append(self._copy_body(part, slot, lane.there, changes).output())
+        self._finish(unit, route.build.node("AddN", partial, fresh=True))
+
+    def _update(self, stage: Stage) -> None:
+        units = stage.units
+        tables = [self._table([unit], unit.ids, number) for number, unit in enumerate(units)]
+        route, earlier, looked_up = self._routes.get(_signature(stage, units, tables), (None,) * 3)
+        # The lookups' route has the ids where they are needed already, if using it runs no more.
+        if route and earlier and looked_up and stage.needed_by <= earlier.needed_by:
+            tables = [looked_up[_identity(unit), tuple(unit.ids)] for unit in units]
+        else:
+            route = self._route(stage, tables)
+        pairs = list(zip(tables, units, strict=True))
+        after = [node for node in stage.waits if node not in route.waits]
+        unit_of = {id(table): unit for table, unit in pairs}
+        values = [
+            self._as_rows(route.build, tensor, table.kind[1])
+            for table in route.tables
+            for tensors in unit_of[id(table)].rows.values()
+            for tensor in tensors
+        ]
+        part_of = {s.slot: unit.parts[s.part] for table, unit in pairs for s in table.spans}
+        for lane, share in zip(route.lanes, route.scatter(values, after), strict=True):
+            if lane.reply:  # the lookups go first, even if the gradient does not depend on them
+                share = lane.there("Identity", share, after=[lane.reply])
+            for index, (slot, rows) in enumerate(zip(lane.slots, lane.spread(share), strict=True)):
+                part = part_of[slot]
+                changes = {
+                    inlet: rows if part.rule.split[name] == "row" else lane.ids(inlet.dtype)[index]
+                    for inlet, name in part.inlets.items()
+                }
+                if slot.is_new:
+                    self._relayout.copy_update(part, slot, changes, lane.there)
+                else:
+                    self._feed(part, changes)
+        for unit in units:
+            for part in unit.parts:
+                replaced = part.match.nodes if part.rule.yields else part.body
+                self._replaced += [node for node in replaced if node is not part.anchor]
+                self._replaced += [part.anchor] if part.rule.yields else []
+
+    def _feed(self, part: Part, changes: dict[Tensor, Tensor]) -> None:
+        """The update stays as it is, and takes its ids and gradients from the route."""
+        for taker in part.takers:
+            taken = [tensor for tensor in taker.inputs if tensor in changes]
+            kept = _controls(tensor.node for tensor in taken) if part.rule.yields else []
+            self._graph.rewire(
+                taker, [changes.get(t, t) for t in taker.inputs], [*taker.controls, *kept]
+            )
+        self._shapes.forget(part.body)
+
+    def _as_rows(self, build: Builder, tensor: Tensor, row: tuple[int, ...]) -> Tensor:
+        shape = self._shapes.of(tensor)
+        return tensor if shape and shape[1:] == row else build.reshape_rows(tensor, row)
+
+
+def _controls(nodes: Iterable[Node]) -> list[Node]:
+    return [control for node in nodes for control in node.controls]
+
+
+def _identity(unit: Unit) -> Hashable:
+    return tuple(part.store for part in unit.parts), unit.layout
+
+
+def _signature(stage: Stage, units: list[Unit], tables: list[Table]) -> Hashable:
+    """Equal for two stages that can share a route."""
+    routed = Counter((_identity(u), tuple(t.ids)) for u, t in zip(units, tables, strict=True))
+    return stage.dedup, stage.home, stage.context, frozenset(routed.items())
