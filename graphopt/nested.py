@@ -12,13 +12,14 @@ from graphopt.errors import ConfigError, GraphError
 from graphopt.formats.function import Argument, Body, colocate_with_resources
 from graphopt.formats.inlining import MAX_DEPTH, inline_calls
 from graphopt.formats.library import BRANCHES, FUNCTIONAL, LOOPS, Library, references
+from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
 from graphopt.graph.effects import step_nodes
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes, variable_of
+from graphopt.graph.shapes import shape_from_proto, shapes, variable_of
 from graphopt.graph.streams import inherit_mark
 from graphopt.pipeline import run_pipeline
 from graphopt.report import GraphStats, PassReport, Report
@@ -73,7 +74,8 @@ class Rewriter:
             if call is not None:
                 for node in body.nodes:
                     inherit_mark(node.proto, call.proto)
-            inlined = inline_calls(graph, self._library)
+            inlined = inline_calls(graph, self._library, in_session=not self._portable)
+            _share_scalar_reads(body)
             check(graph)
         except GraphError as error:
             return name, self.left_whole(name, str(error))
@@ -85,8 +87,13 @@ class Rewriter:
             return name, report
         moved = [node for node in graph if devices.get(node) != node.proto.device]
         handles = [node for node in body.arguments if node.output().is_handle]
-        resources = [node for node in handles if placement(graph).host(node) != caller]
-        followers = colocate_with_resources(graph, moved, resources)
+        # A tie to an argument is lost when Grappler inlines the function; one to its user is not.
+        leaders = [
+            (_first_user(graph, node), node.proto.device)
+            for node in handles
+            if placement(graph).host(node) != caller
+        ]
+        followers = colocate_with_resources(graph, moved, leaders)
         if self._portable:
             for node in followers:
                 graph.set_device(node, "")
@@ -156,6 +163,32 @@ def refuse_new_layouts(config: OptimizerConfig, owner: str) -> None:
             f"passes.fuse_and_shard.{key} would replace variables that {owner} owns. To split "
             "tables, give ParameterServerStrategy a variable_partitioner"
         )
+
+
+def _first_user(graph: Graph, handle: Node) -> Node:
+    """An op that runs where the resource lives, or else the handle itself."""
+    users = graph.consumers(handle.output())
+    return next((u for u in users if u.op not in FUNCTIONAL and not ops.is_pure(u.op)), handle)
+
+
+def _share_scalar_reads(body: Body) -> None:
+    """An optimizer reads its learning rate anew for each variable, and each read is sent."""
+    graph = body.graph
+    first: dict[object, Node] = {}
+    repeats = {}
+    for node in body.nodes:
+        variable = node.inputs[0].node if node.op == "ReadVariableOp" else node
+        is_read = variable is not node and variable.op == "VarHandleOp"
+        if is_read and shape_from_proto(variable.attr("shape").shape) == ():
+            kept = first.setdefault((variable, frozenset(node.controls)), node)
+            if kept is not node:
+                repeats[node] = kept
+    graph.redirect(
+        {old.output(): new.output() for old, new in repeats.items()},
+        {old: [new] for old, new in repeats.items()},
+    )
+    for node in repeats:
+        graph.remove(node)
 
 
 def _describe(graph: Graph, tensor: Tensor) -> Argument:

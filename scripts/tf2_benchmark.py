@@ -99,7 +99,9 @@ class Bench:
 
     def rows(self, name):
         build, words = CASES[name]
-        config = load_run_config(["workload=criteo_tf2", *(f"workload.{w}" for w in words)]).workload
+        config = load_run_config(
+            ["workload=criteo_tf2", *(f"workload.{w}" for w in words)]
+        ).workload
         self.partitioner = criteo_tf2.table_partitioner(config, TARGET)
         dataset = partial(criteo_tf2.dataset, config, TARGET)
         steps = [build(config, self.strategy) for _ in range(2)]
@@ -117,7 +119,9 @@ class Bench:
             ]
             for run in runs:
                 run(COMPARED_STEPS // length)
-            gaps = [np.abs(old.numpy() - new.numpy()).max() for old, new in zip(*states, strict=True)]
+            gaps = [
+                np.abs(old.numpy() - new.numpy()).max() for old, new in zip(*states, strict=True)
+            ]
             before, after, ratios = self.time_in_turn(runs, 10 * BLOCKS if not gaps else BLOCKS)
             low, high = median_interval(ratios)
             yield (

@@ -138,24 +138,25 @@ class Body:
 
 
 def colocate_with_resources(
-    graph: Graph, nodes: Iterable[Node], resources: Iterable[Node]
+    graph: Graph, nodes: Iterable[Node], leaders: Iterable[tuple[Node, str]]
 ) -> list[Node]:
-    """Has the nodes follow a resource on their task. Returns those that now need no device.
+    """Ties each node to a leader on its device. Returns the nodes that now need no device.
 
-    Without it they run where they were meant to on a cluster, and still load without one.
+    Without one they run where they were meant to on a cluster, and still load without a cluster.
     """
 
-    def place(node: Node) -> Device:
-        device = Device.parse(node.proto.device)
+    def place(name: str) -> Device:
+        device = Device.parse(name)
         return Device(device.job, None, device.task or 0, device.type or "CPU", device.number or 0)
 
-    leaders: dict[Device, Node] = {}
-    for resource in resources:
-        leaders.setdefault(place(resource), resource)
-    followers = [node for node in nodes if place(node).job and place(node) in leaders]
+    by_place: dict[Device, Node] = {}
+    for leader, device in leaders:
+        if place(device).job:
+            by_place.setdefault(place(device), leader)
+    followers = [node for node in nodes if place(node.proto.device) in by_place]
     for node in followers:
         if not any(tensor.is_handle for tensor in node.inputs):
-            graph.tie(node, [*node.ties, leaders[place(node)]])
+            graph.tie(node, [*node.ties, by_place[place(node.proto.device)]])
     return followers
 
 

@@ -23,8 +23,12 @@ MAX_DEPTH = 64  # of functions within functions
 _MAX_NODES = 1_000_000  # a few functions that each call the next twice would fill any memory
 
 
-def inline_calls(graph: Graph, library: Library) -> list[str]:
-    """Inlines the step's calls where that keeps their meaning. Returns their names."""
+def inline_calls(graph: Graph, library: Library, in_session: bool = True) -> list[str]:
+    """Inlines the step's calls where that keeps their meaning. Returns their names.
+
+    A session starts a call only once all its inputs are there, and graphs rely on that for the
+    order of their effects. Eager execution does not, so traces have control edges for it.
+    """
 
     @functools.cache
     def body_of(name: str) -> Body | None:
@@ -44,7 +48,7 @@ def inline_calls(graph: Graph, library: Library) -> list[str]:
         body = body_of(call.attr("f").func.name)
         if body and _fits(call, body) and len(graph) + len(body.graph) <= _MAX_NODES:
             inlined.append(call.name)
-            copies = _inline(graph, call, body)
+            copies = _inline(graph, call, body, in_session)
             needed = step_nodes(body.graph)
             pending += [
                 (new, depth + 1) for n, new in copies.items() if n.op in CALLS and n in needed
@@ -71,7 +75,7 @@ def _fits(call: Node, body: Body) -> bool:
     return len(call.inputs) == len(taken) and passed == taken + [t.dtype for t in body.results]
 
 
-def _inline(graph: Graph, call: Node, body: Body) -> dict[Node, Node]:
+def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node, Node]:
     """Returns the copy of each of the body's nodes."""
     passed = {
         argument: _helper(graph, call, "Identity", [tensor], call.controls).output()
@@ -93,6 +97,9 @@ def _inline(graph: Graph, call: Node, body: Body) -> dict[Node, Node]:
     # Whatever the call waited for, each node that could start first waits for. Constants do not,
     # so that passes can still copy them.
     before = call.controls
+    if in_session and not all(ops.is_pure(node.op) for node in body.nodes):
+        computed = (t.node for t in passed.values() if t.node.inputs or t.node.controls)
+        before = tuple(dict.fromkeys([*before, *computed]))
     if len(before) > 1:
         before = (_helper(graph, call, "NoOp", [], before),)
     for node, copy in copies.items():

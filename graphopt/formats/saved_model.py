@@ -88,7 +88,9 @@ def spread(meta: Any, import_order: Sequence[str], tasks: int) -> Any:
             hosts.update(dict.fromkeys(where.group(node), Device("ps", None, turn % tasks)))
             turn += 1
     for proto, node in zip(placed.graph_def.node, graph, strict=True):
-        proto.device = str(hosts.get(node, _WORKER).filled_from(_local(proto.device)))
+        # A call's device would pass to the nodes inside it, and overrule their colocation.
+        default = Device() if node.op in CALLS else _WORKER
+        proto.device = str(hosts.get(node, default).filled_from(_local(proto.device)))
     return placed
 
 
@@ -167,7 +169,8 @@ class SavedModelFolder:
         where = placement(graph)
         variables = [node for node in graph if node.op in ops.VARIABLES]
         held = {member for node in variables for member in where.group(node)}
-        colocate_with_resources(graph, [node for node in graph if node not in held], variables)
+        leaders = [(variable, variable.proto.device) for variable in variables]
+        colocate_with_resources(graph, [node for node in graph if node not in held], leaders)
         meta.graph_def.CopyFrom(graph.to_graph_def())
         originals = Library(self.given.graph_def.library.function)
         bodies = [

@@ -80,6 +80,7 @@ def redirect_call(call: Any, name: str, functions: Iterable[Any]) -> None:
 
 def partition_graphs_of(run: Any) -> Any:
     """Calls `run`, and gives the RunMetadata of the functions that this process ran for it."""
+    context.context().clear_kernel_cache()  # only a function that is set up anew shows them
     context.enable_run_metadata()
     try:
         run()

@@ -66,9 +66,9 @@ def directly(step, *args, **kwargs):
 
 def transfers(step, *args):
     """Those that one call on the coordinator really makes."""
-    step(*args)
     graphs = tf_private.partition_graphs_of(lambda: step(*args)).function_graphs
-    return transfers_in(tf.compat.v1.RunMetadata(partition_graphs=graphs[0].partition_graphs))
+    partitions = [partition for each in graphs for partition in each.partition_graphs]
+    return transfers_in(tf.compat.v1.RunMetadata(partition_graphs=partitions))
 
 
 def on_coordinator(test):

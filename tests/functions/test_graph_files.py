@@ -30,13 +30,14 @@ def call(variables, x):
 
 def loop(variables, x):
     def body(count, total):
-        return count + 1, total + descend(variables, x)
+        with tf.control_dependencies([total]):  # a graph's iterations would overlap
+            return count + 1, total + descend(variables, x)
 
     return tf.while_loop(lambda count, _: count < 3, body, [0, 0.0])[1]
 
 
 def branch(variables, x):
-    return tf.cond(x[1] > 0, lambda: call(variables, x), lambda: 1.0)
+    return tf.cond(x[1] > 0, lambda: descend(variables, x), lambda: 1.0)
 
 
 @pytest.mark.parametrize("form", [call, loop, branch])
@@ -71,12 +72,12 @@ def test_an_inlined_call_keeps_its_name_its_effects_and_its_place_in_line(compar
 
 def test_a_call_in_an_untaken_branch_of_a_switch_stays_dead(compare, v1_control_flow):
     with model(2) as graph:
-        variables, x = weights(), v1.placeholder(tf.float32, [4])
-        step = tf.function(lambda: descend(variables, tf.ones(4)))
-        result = tf.cond(x[1] > 0, step, lambda: 1.0)
+        x, total = v1.placeholder(tf.float32, [4]), tf.add_n(weights())
+        fail = tf.function(lambda: tf.debugging.check_numerics(tf.constant(np.inf), "it ran"))
+        result = tf.cond(x[1] > 0, fail, lambda: 1.0) + 0 * total[0]
     with compare(graph, [result]) as both:
         assert both.run({x: -X}) == [1.0]
-        both.run({x: X})
+        both.fails(tf.errors.InvalidArgumentError, {x: X})
 
 
 def test_a_loop_may_change_the_shape_of_what_it_carries(compare):

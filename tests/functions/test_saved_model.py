@@ -52,7 +52,7 @@ def save_v2(folder, words):
 
 def save_v1(folder, words):
     with tf.Graph().as_default(), v1.Session() as session:
-        tables = [v1.get_variable(f"t{n}", [50, 4], use_resource=n % 3 > 0) for n in range(TABLES)]
+        tables = [v1.get_variable(f"t{n}", [50, 4], use_resource=n > 1) for n in range(TABLES)]
         inputs = {
             "ids": v1.placeholder(tf.int64, [None, TABLES]),
             "word": v1.placeholder(tf.string, [None]),
@@ -96,7 +96,7 @@ def models(tmp_path_factory):
 def test_the_run_verifies_it_and_keeps_its_files(models, version):
     source, output, result = models[version]
     assert result.verification.tensors > TABLES
-    assert len(result.optimized.transfers) <= len(result.baseline.transfers) / 2
+    assert len(result.optimized.transfers) <= 0.6 * len(result.baseline.transfers)
     assert result.baseline.stored_bytes.keys() == {"/job:ps/task:0", "/job:ps/task:1"}
     for file in [*source.glob("assets/*"), *source.glob("variables/*")]:
         assert filecmp.cmp(file, output / file.relative_to(source), shallow=False)

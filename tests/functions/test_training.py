@@ -136,7 +136,9 @@ def test_every_worker_takes_steps_and_a_killed_one_comes_back(job):
         return worker
 
     def numbered():
-        return tf.data.Dataset.from_tensors(tf.distribute.coordinator.experimental_get_current_worker_index()).repeat()
+        return tf.data.Dataset.from_tensors(
+            tf.distribute.coordinator.experimental_get_current_worker_index()
+        ).repeat()
 
     iterator = iter(job.coordinator.create_per_worker_dataset(numbered))
 
@@ -144,7 +146,10 @@ def test_every_worker_takes_steps_and_a_killed_one_comes_back(job):
         seen = []
         while set(seen) != {0, 1}:
             assert len(seen) < 5000, "a worker takes no steps"
-            seen += [int(v.fetch()) for v in [job.coordinator.schedule(step, [iterator]) for _ in range(10)]]
+            seen += [
+                int(v.fetch())
+                for v in [job.coordinator.schedule(step, [iterator]) for _ in range(10)]
+            ]
         return len(seen)
 
     steps = steps_until_both_have_run()
