@@ -93,6 +93,8 @@ def _key(word: str) -> str:
 def readable(words: Iterable[str]) -> dict[str, str]:
     """Each word's key and its value, as people would read it."""
     values = {_key(word): redact(word.partition("=")[2].strip("'\"")) for word in words}
+    # Hydra's sweepers spell these as Python does.
+    values |= {key: text.lower() for key, text in values.items() if text in ("True", "False")}
     if "pipeline" in values:
         whole, chosen = load_optimizer_config().pipeline, values["pipeline"].strip("[]").split(",")
         for left_out in [None, *whole]:

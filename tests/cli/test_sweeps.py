@@ -134,7 +134,7 @@ def test_leave_one_out_covers_the_whole_pipeline():
 
 
 def test_points_are_named_by_as_little_as_tells_them_apart():
-    words = [f"{MAX_BYTES}=1", "passes.push_down.enabled=false", "+a.trace=x", "timing.trace=true"]
+    words = [f"{MAX_BYTES}=1", "passes.push_down.enabled=False", "+a.trace=x", "timing.trace=true"]
     assert point_name(readable(words)) == (
         "max_bytes=1 push_down.enabled=false a.trace=x timing.trace=true"
     )
