@@ -196,8 +196,8 @@ class Ranking:
             found.append(summary.EMULATED)
         if any(point.tags["transfers"] == "estimated" for point in ranked):
             found.append("Transfers are estimates from the graph where nothing ran.")
-        if any(point.tags["verified"] == "false" for point in ranked):
-            found.append("Not every point was verified against stock.")
+        if unchecked := sum(point.tags["verified"] == "false" for point in ranked):
+            found.append(f"{unchecked} of {len(ranked)} finished points were not verified.")
         if unfinished := len(self.points) - len(ranked):
             found.append(f"{unfinished} of {len(self.points)} points did not finish.")
         return found

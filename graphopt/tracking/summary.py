@@ -33,7 +33,7 @@ def verdict(result: RunResult) -> str:
     if not result.speedup:
         before, after = len(result.baseline.transfers), len(result.optimized.transfers)
         kind = "Transfers" if result.optimized.counted else "Estimated transfers"
-        return f"{kind} a step went from {before:,} to {after:,}. Not timed."
+        return f"{kind} between hosts went from {before:,} to {after:,} a step. Not timed."
     words = {"faster": "Faster than", "slower": "Slower than", "even": "Within noise of"}
     where = " on emulated GPUs" if result.emulated_gpus else ""
     found = words[outcome(result.speedup, changed=True)]
