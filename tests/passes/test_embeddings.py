@@ -70,8 +70,8 @@ def test_training_ends_in_the_same_state(compare, optimizer, resource, layout):
     with compare(graph, step, layout) as both:
         for seed, size in enumerate([9, 0, 1, 30]):
             both.run(feed(size, seed))
-        assert count(both, "Unique") == count(both, "DynamicPartition") == 1, both.report
-        assert bool(both.report.layouts) == bool(layout), both.report
+        assert count(both, "Unique") == count(both, "DynamicPartition") == 1, str(both.report)
+        assert bool(both.report.layouts) == bool(layout), str(both.report)
         if not layout:
             assert len(both.transfers(feed(5))[1]) <= 10
 
@@ -131,7 +131,7 @@ def test_max_norm_sampled_softmax_and_clipped_gradients(compare, resource):
         for _ in range(3):
             both.run({ids: [1, 1, 10]})
         before, after = both.transfers({ids: [1, 2, 3]})
-        assert len(after) < len(before) * 0.7, both.report
+        assert len(after) < len(before) * 0.7, str(both.report)
 
 
 def test_a_bare_sparse_apply_still_sees_every_repeat(compare):
@@ -180,7 +180,7 @@ def test_lookups_in_a_loop_and_a_branch(compare, v1_control_flow, grappler):
     with compare(graph, result, grappler=grappler) as both:
         both.run({ids: [1, 5, 1], taken: True})
         both.run({ids: [8], taken: False})
-        assert len(both.rewrites("fuse_and_shard")) == 4, both.report
+        assert len(both.rewrites("fuse_and_shard")) == 4, str(both.report)
 
 
 def test_a_replaced_tensor_cannot_be_fed_in_vain(compare):
@@ -261,4 +261,4 @@ def test_a_pooled_table_can_be_sharded(compare):
     with compare(graph, step, SHARDED) as both:
         both.run({ids: np.arange(200).reshape(4, 50) * 9})
         kinds = {rewrite.kind for rewrite in both.rewrites("fuse_and_shard")}
-        assert {"pooled_lookup", "table sharded"} <= kinds, both.report
+        assert {"pooled_lookup", "table sharded"} <= kinds, str(both.report)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+import tensorflow as tf
+
 from graphopt.config.rules import Rule, partitioned_forms
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
@@ -81,6 +83,7 @@ class UnitFinder:
         self._graph, self._report = graph, report
         self._where, self._shapes = placement(graph), shapes(graph)
         self._claimed: set[Node] = set()
+        self._looked_up: set[Node | None] = set()
 
     def find(self, rules: Iterable[Rule], nodes: list[Node]) -> list[Unit]:
         units: list[Unit] = []
@@ -104,8 +107,11 @@ class UnitFinder:
         host = self._where.host(table.node)
         if host == self._where.client or (rule.merge and host != self._where.host(anchor)):
             return None  # nothing crosses for it, or push_down's case
-        if rule.merge and self._where.host(through_identities(ids)[0].node) == host:
-            return None
+        source = through_identities(ids)[0].node
+        if self._where.host(source) == host and (rule.merge or source.op == "Unique"):
+            return None  # a step of an optimizer's own work
+        if source in self._claimed and source.op == "Unique":
+            return None  # routed already
         shape = static(self._shapes.stored(table))
         inner = [node for node in match.nodes if node.op != "Const"]
         yielded = {match.tensors[name]: source for name, source in rule.yields.items()}
@@ -115,6 +121,10 @@ class UnitFinder:
         users = dict.fromkeys(u for tensor in inlets for u in self._graph.consumers(tensor))
         takers = [user for user in users if (user in match.nodes) != bool(yielded)]
         body = [] if yielded else inner
+        if rule.merge:
+            self._looked_up.add(variable_of(table))
+        elif yielded:
+            table = self._table_behind(table, takers)
         part = Part(rule, match, anchor, table, shape or (), body, inlets, takers)
 
         def leaks(node: Node) -> bool:
@@ -143,6 +153,17 @@ class UnitFinder:
         if reason:
             self._report.skip(anchor.name, reason)
         return None if reason else part
+
+    def _table_behind(self, indexed: Tensor, takers: list[Node]) -> Tensor:
+        """An update may index an optimizer slot first, or only slots. This is their table."""
+        variables = [v for taker in takers for t in taker.handles() if (v := _written(t))]
+        for variable in (*variables, *(tie for slot in variables for tie in slot.ties)):
+            if variable in self._looked_up:
+                tensor, stored = variable.output(), self._shapes.stored
+                same_host = self._where.host(variable) == self._where.host(indexed.node)
+                if same_host and stored(tensor) == stored(indexed):
+                    return tensor
+        return indexed
 
     def _has_whole_rows(self, part: Part) -> bool:
         """Scatters also take a scalar for all rows."""
@@ -194,7 +215,7 @@ class UnitFinder:
         passed: list[Node] = []
 
         def unwrapped(tensor: Tensor) -> Tensor:
-            while tensor.node.op in ("Reshape", "Identity") and self._is_private(tensor):
+            while _keeps_values(tensor) and self._is_private(tensor):
                 passed.append(tensor.node)
                 tensor = tensor.node.inputs[0]
             return tensor
@@ -289,6 +310,16 @@ class UnitFinder:
             if (node := users[0]).op != "Identity":
                 return node
         return None
+
+
+def _written(handle: Tensor) -> Node | None:
+    return variable_of(handle.node.inputs[0] if handle.node.op == "Assign" else handle)
+
+
+def _keeps_values(tensor: Tensor) -> bool:
+    node = tensor.node
+    widens = node.op == "Cast" and (node.inputs[0].dtype, tensor.dtype) == (tf.int32, tf.int64)
+    return widens or node.op in ("Reshape", "Identity")
 
 
 def _origin(match: Match, name: str) -> Tensor | None:
