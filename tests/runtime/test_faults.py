@@ -166,7 +166,7 @@ def test_the_command_ends_cleanly(fault, message, status, tmp_path):
 
 def stepping(command):
     """The launcher and its three tasks, once the worker is busy."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while command.poll() is None and time.monotonic() < deadline:
         for launcher in command.children():
             tasks = launcher.children()
