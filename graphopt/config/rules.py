@@ -2,6 +2,7 @@
 
 import functools
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from graphopt.errors import ConfigError
 RULES_DIR = CONF_DIR / "rules"
 SPLITS = ("table", "id", "mod", "range", "row", "broadcast")
 MERGES = ("stitch", "concat", "sum")
+_LONGEST_CAUSE = 300
 _CONDITIONS = {"rank": int, "dtype": str, "attrs": dict, "value": str | int, "name": str}
 _CONDITIONS |= {"beside": str, "indexes": str}
 
@@ -119,7 +121,8 @@ def _blaming(where: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, ZeroDivisionError, re.error, ConfigError) as error:
-        raise ConfigError(f"{where}: {error}") from None
+        cause = textwrap.shorten(str(error), _LONGEST_CAUSE)  # it may quote the file
+        raise ConfigError(f"{where}: {cause}") from None
 
 
 def _keys(entry: Any, types: Mapping[str, Any]) -> None:
