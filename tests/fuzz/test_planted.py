@@ -1,0 +1,96 @@
+"""The search finds bugs of each kind that the promise rules out."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+from graphopt.graph.effects import NONE
+from graphopt.graph.graph import Graph
+from graphopt.passes import fuse_transfers
+from graphopt.passes.fuse_transfers import constants
+from graphopt.pipeline import PASSES
+from tests.fuzz.cases import cases
+from tests.fuzz.promise import Broken, check
+
+
+def packs_ignore_who_needs_them(patch):
+    patch.setattr(fuse_transfers, "needs", lambda graph: dict.fromkeys(graph, NONE))
+
+
+def copied_constants_keep_their_names(patch):
+    patch.setattr(constants, "retire", lambda *_: None)
+
+
+def packs_swap_their_members(patch):
+    rewire = Graph.rewire
+
+    def swapped(graph, node, inputs=None, controls=None):
+        is_pack = node.name.startswith("graphopt/pack") and node.op == "Pack"
+        rewire(graph, node, inputs[::-1] if is_pack and not node.inputs else inputs, controls)
+
+    patch.setattr(Graph, "rewire", swapped)
+
+
+def last_pass(edit):
+    def plant(patch):
+        def wrong(graph, config, report):
+            report.rewrote("planted", "")
+            for node in list(graph):
+                edit(graph, node)
+
+        patch.setitem(PASSES, "coalesce_control", wrong)
+
+    return plant
+
+
+@last_pass
+def control_edges_are_lost(graph, node):
+    graph.rewire(node, controls=[c for c in node.controls if not c.op.startswith("AssignAdd")])
+
+
+@last_pass
+def variables_move(graph, node):
+    if node.op == "VarHandleOp":
+        graph.set_device(node, "/job:ps/task:0")
+
+
+@last_pass
+def output_varies(graph, node, counter=itertools.count()):  # noqa: B008
+    node.proto.attr["_serial"].i = next(counter)
+
+
+@pytest.mark.parametrize(
+    ("plant", "kinds", "symptom"),
+    [
+        (packs_ignore_who_needs_them, ["fan", "write"], "declared fetches"),
+        (packs_swap_their_members, ["fan", "combine"], "declared fetches"),
+        (control_edges_are_lost, ["write", "read"], "declared fetches"),
+        (copied_constants_keep_their_names, ["constant"], "feeding"),
+        (variables_move, ["read"], "was moved"),
+        (output_varies, ["combine"], "two optimizations differ"),
+    ],
+)
+def test_a_planted_bug_is_found(target, monkeypatch, plant, kinds, symptom):
+    plant(monkeypatch)
+    found = []
+
+    @seed(0)
+    @settings(
+        max_examples=100,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases([(kinds, 4)]))
+    def search(case):
+        if not found:
+            try:
+                check(replace(case, overrides=(), grappler=False, twice=False), target)
+            except Broken as error:
+                found.append(str(error))
+
+    search()
+    assert found and symptom in found[0]
