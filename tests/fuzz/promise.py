@@ -144,10 +144,10 @@ class Sessions(contextlib.ExitStack):
             expected = self.stock.run(names, feed)
         except tf.errors.OpError as error:
             same = may_refuse or type(error) is type(actual)
-            require(same, f"{what}: {actual!r} instead of {error!r}")
+            require(same, f"{what}: {actual!r} instead of {error!r} {error.message}")
             return None
         if isinstance(actual, Exception):
-            require(may_refuse, f"{what}: {actual!r}")
+            require(may_refuse, f"{what}: {actual!r} {actual}")
             return None
         require_same(expected, actual, what)
         self.require_same_state(what)
