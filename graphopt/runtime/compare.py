@@ -22,6 +22,7 @@ EPSILON = {
 _OF_ROW = 1e-4  # of the row's update, for sums taken in another order
 _OF_LARGEST = 1e-5  # of the tensor's largest update, for sums whose terms cancel
 _ROUNDINGS = 64  # of the value itself: an id that a batch repeats is rounded once for each use
+_DRIFT = 8  # roundings by which updates that cancel, applied one by one, can still move a row
 _NOISE_MARGIN = 8
 _FLIPPED_ROWS = 0.02  # a lossy wire flips so many ReLUs that a few nudges cannot find them all
 
@@ -125,7 +126,7 @@ def _beyond_rounding(
     if wire_epsilon and wrong.any(axis=1).sum() <= _FLIPPED_ROWS * len(rows):
         wrong &= ~(error <= row_update / 2)
     # No allowance covers a row that stock plainly moved and that did not move at all.
-    least = everywhere if wire_epsilon else epsilon * size + _OF_LARGEST / 16 * largest
+    least = everywhere if wire_epsilon else _DRIFT * epsilon * size + _OF_LARGEST / 16 * largest
     lost = _same(got, start).all(axis=1) & (update > least + 2 * noise).any(axis=1)
     return wrong | lost[:, None], lost
 
