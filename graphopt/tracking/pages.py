@@ -44,7 +44,7 @@ def run_page(result: RunResult, name: str, settings: Mapping[str, str]) -> str:
 
     return _template("run.html").render(
         title=name,
-        subject=summary.subject(result),
+        subject=summary.subject(result).removeprefix(name),
         verdict=summary.verdict(result),
         outcome=summary.outcome(result.speedup, result.report.changed),
         notes=summary.notes(result),
