@@ -87,7 +87,7 @@ class Rewriter:
             return name, report
         moved = [node for node in graph if devices.get(node) != node.proto.device]
         handles = [node for node in body.arguments if node.output().is_handle]
-        # A tie to an argument is lost when Grappler inlines the function; one to its user is not.
+        # Inlining replaces the arguments, so the ties go to ops that use them.
         leaders = [
             (_first_user(graph, node), node.proto.device)
             for node in handles

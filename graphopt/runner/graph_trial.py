@@ -13,7 +13,7 @@ import tensorflow as tf
 from graphopt.api import optimize_graph
 from graphopt.config.run import RunConfig
 from graphopt.errors import ConfigError
-from graphopt.formats.saved_model import SavedModelFolder
+from graphopt.formats.saved_model import SavedModelFolder, has_objects
 from graphopt.graph.streams import streams_in
 from graphopt.nested import refuse_new_layouts
 from graphopt.report import GraphStats
@@ -111,6 +111,7 @@ class GraphTrial:
             layouts=layouts,
             on_gpus={node.name: node.device for node in on_gpus},
             dependency_optimizer=self._config.timing.dependency_optimizer,
+            eager_calls=self._result.meta_graph_def is not None and has_objects(self._proto),
         )
 
 

@@ -35,6 +35,7 @@ class Program:
     layouts: Layouts
     on_gpus: dict[str, str]  # the device of each node that should run on a logical GPU
     dependency_optimizer: bool
+    eager_calls: bool = False  # inline calls before placing their nodes, as eager execution does
 
 
 @contextmanager
@@ -55,6 +56,7 @@ def open_session(
             prefixes.append(f"{scope}/")
     state = State(graph, program.graph_def, program.layouts)
     config = watchdog.session_config()
+    config.graph_options.optimizer_options.do_function_inlining = program.eager_calls
     if not program.dependency_optimizer:
         rewrites = config.graph_options.rewrite_options
         rewrites.dependency_optimization = rewrites.OFF

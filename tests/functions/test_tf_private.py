@@ -60,8 +60,8 @@ def test_a_redirected_call_keeps_its_gradient_and_frees_its_function():
 
 
 def test_a_call_shows_its_partitions():
-    function = tf.function(lambda x: tf.sin(x))
-    (graphs,) = tf_private.partition_graphs_of(lambda: function(tf.ones(2))).function_graphs
+    function, x = tf.function(lambda x: tf.sin(x)), tf.ones(2)
+    (graphs,) = tf_private.partition_graphs_of(lambda: function(x)).function_graphs
     assert "Sin" in {node.op for node in graphs.partition_graphs[0].node}
 
 
