@@ -143,7 +143,8 @@ class Sessions(contextlib.ExitStack):
         try:
             expected = self.stock.run(names, feed)
         except tf.errors.OpError as error:
-            same = may_refuse or type(error) is type(actual)
+            # TensorFlow cannot place some calls that span tasks, and then nothing is promised.
+            same = may_refuse or type(error) is type(actual) or "Cannot assign" in error.message
             require(same, f"{what}: {actual!r} instead of {error!r} {error.message}")
             return None
         if isinstance(actual, Exception):
