@@ -85,11 +85,11 @@ def test_a_bad_id_still_raises(compare, layout, strategy):
         lookups = zip(tables, [good, ids, good], strict=True)
         step = fit([v1.nn.embedding_lookup(t, i, strategy) for t, i in lookups])
     with compare(graph, step, layout) as both:
+        both.run({ids: [0, 10], good: [1]})
         for bad in (-1, 11, 12, 2**32 + 1, -(2**63)):
             both.fails(tf.errors.InvalidArgumentError, {ids: [0, bad], good: [1]})
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[99\].*b/part_0 of 11 rows"):
             both.optimized.run(both.fetches, {ids.name: [0, 99], good.name: [1]})
-        both.run({ids: [0, 10], good: [1]})
 
 
 @pytest.mark.parametrize("layout", [[], SHARDED], ids=["kept", "sharded"])
@@ -204,7 +204,7 @@ def test_checkpoints_open_in_both_directions(compare, tmp_path, shards, resource
         saver = v1.train.Saver(sharded=resource).as_saver_def()
     layout = [KEY + f"num_shards={shards}", KEY + "min_bytes=0"] if shards else MERGED
     with compare(graph, step, layout) as both:
-        assert "mod/part_1/Adagrad" in both.report.layouts
+        assert "mod/part_1/Adagrad" in both.report.layouts, both.reasons()
         for index, (writer, reader) in enumerate(
             [(both.stock, both.optimized), (both.optimized, both.stock)]
         ):

@@ -18,6 +18,7 @@ from graphopt.passes.fuse_and_shard.units import Part
 
 ASSIGNS = frozenset({"Assign", "AssignVariableOp"})
 PROBES = frozenset({"IsVariableInitialized", "VarIsInitializedOp"})
+COPY_HINT = "DisableCopyOnRead"  # a saver's way to spare a copy, which changes no value
 _ROW_WISE = re.compile(
     r"(Resource)?(SparseApply\w+|Scatter(Add|Sub|Mul|Div|Update|Min|Max))|ResourceGather|GatherV2"
     r"|Assign(Add|Sub)?(VariableOp)?|ReadVariableOp|Identity|Add(V2)?|Sub|Mul|(Real)?Div|Neg|Sqrt"
@@ -154,7 +155,7 @@ class Families:
             if user.dtypes and self._graph.consumers(user.output()):
                 raise NotUnderstood(user)
         elif user.op in ops.CONTROL_FLOW or (
-            user.handles() and user.op not in PROBES | {"ReadVariableOp"}
+            user.handles() and user.op not in PROBES | {"ReadVariableOp", COPY_HINT}
         ):
             raise NotUnderstood(user)
         if self._context.of(user) != TOP:

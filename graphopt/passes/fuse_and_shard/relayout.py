@@ -19,6 +19,7 @@ from graphopt.graph.placement import placement
 from graphopt.graph.shapes import shapes
 from graphopt.passes.fuse_and_shard.families import (
     ASSIGNS,
+    COPY_HINT,
     PROBES,
     Families,
     Family,
@@ -250,6 +251,8 @@ class Relayout:
                 swaps[user] = build.node("NoOp", after=writes, fresh=True)
                 for variable, write in zip(moved.variables, writes, strict=True):
                     variable.initializers.setdefault(node, write)  # a variable's first Assign
+            elif user.op == COPY_HINT:
+                swaps[user] = build.node("NoOp", after=after, fresh=True)
             elif user.op in PROBES:
                 swaps[user] = build.node("Identity", moved.is_initialized(build, after), fresh=True)
             elif user.op == "ReadVariableOp":
