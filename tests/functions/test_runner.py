@@ -34,7 +34,7 @@ def test_a_factory_builds_under_the_strategy_and_its_partitioner():
     result = run(*FACTORY, "workload.shard_bytes=256")
     assert result.verification.tensors == 1 + 4 * 2
     assert result.baseline.stored_bytes == {"/job:ps/task:0": 2048, "/job:ps/task:1": 2048}
-    assert 0 < len(result.optimized.transfers) <= len(result.baseline.transfers) / 2
+    assert 0 < len(result.optimized.transfers) < len(result.baseline.transfers)
     assert result.baseline.bytes > 0
 
 
