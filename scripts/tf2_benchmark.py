@@ -24,6 +24,7 @@ import tensorflow as tf  # noqa: E402
 
 import graphopt  # noqa: E402
 from graphopt.config.loading import load_run_config  # noqa: E402
+from graphopt.formats.tf_private import variable_behind  # noqa: E402
 from graphopt.runtime.strategy import local_strategy  # noqa: E402
 from graphopt.runtime.timing import median_interval  # noqa: E402
 from graphopt.workloads import Target, load_workload  # noqa: E402
@@ -88,6 +89,16 @@ def in_a_loop(step):
     return steps
 
 
+def variables_of(trace):
+    """Their handles, whose order is the same for each build."""
+    return [handle for handle in trace.captured_inputs if variable_behind(handle) is not None]
+
+
+def read(handle):
+    dtype = tf.as_dtype(variable_behind(handle).dtype)
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy()
+
+
 class Bench:
     def __init__(self, cluster, seconds):
         self.seconds, self.partitioner = seconds, None
@@ -107,11 +118,11 @@ class Bench:
         steps = [build(config, self.strategy) for _ in range(2)]
         with self.strategy.scope():
             spec = tf.data.IteratorSpec(dataset().element_spec)
-            states = [step.get_concrete_function(spec).variables for step in steps]
+            states = [variables_of(step.get_concrete_function(spec)) for step in steps]
         forms = {1: steps} if build is unimprovable else {1: steps, LOOP: map(in_a_loop, steps)}
         for length, (stock, twin) in forms.items():
             for old, new in zip(*states, strict=True):
-                new.assign(old)
+                tf.raw_ops.AssignVariableOp(resource=new, value=read(old))
             fast = graphopt.optimize(twin)
             runs = [
                 partial(self.run, step, iter(self.coordinator.create_per_worker_dataset(dataset)))
@@ -119,9 +130,7 @@ class Bench:
             ]
             for run in runs:
                 run(COMPARED_STEPS // length)
-            gaps = [
-                np.abs(old.numpy() - new.numpy()).max() for old, new in zip(*states, strict=True)
-            ]
+            gaps = [np.abs(read(old) - read(new)).max() for old, new in zip(*states, strict=True)]
             before, after, ratios = self.time_in_turn(runs, 10 * BLOCKS if not gaps else BLOCKS)
             low, high = median_interval(ratios)
             yield (
