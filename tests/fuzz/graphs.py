@@ -259,7 +259,9 @@ class Maker:
         self.pool, self.embedded = [*pool, Value(start[0], exact=False)], []
         self.depth += 1
         kinds = ["fan", "fan", "combine", "constant", "read", "write", "write"]
-        kinds += ["branch", "loop"] * (self.depth < 2) + ["lookup"] * 3 * bool(self.tables)
+        # Stock TensorFlow can hang on nested frames that span tasks.
+        kinds += ["branch", "branch" if self.frames else "loop"] * (self.depth < 2)
+        kinds += ["lookup"] * 3 * bool(self.tables)
         with v1.device(None), v1.device(WORKER):
             for _ in range(self.choose(1, 2)):
                 self.step(self.random.choice(kinds), self.random.randrange(10_000))

@@ -102,6 +102,7 @@ class Sessions(contextlib.ExitStack):
         super().__init__()
         self.trial, self.config = trial, session_config(trial.case.grappler)
         self.config.operation_timeout_in_ms = 30_000
+        self.config.experimental.share_cluster_devices_in_session = True  # for calls across tasks
         self.stock = self._open(target, trial.meta)
         self.optimized = self._open(target, result.meta_graph_def)
 
@@ -139,7 +140,6 @@ class Sessions(contextlib.ExitStack):
             return {}
         except tf.errors.OpError as error:
             actual = error
-        require(not isinstance(actual, tf.errors.DeadlineExceededError), f"{what}: it hangs")
         try:
             expected = self.stock.run(names, feed)
         except tf.errors.OpError as error:
@@ -147,6 +147,7 @@ class Sessions(contextlib.ExitStack):
             same = may_refuse or type(error) is type(actual) or "Cannot assign" in error.message
             require(same, f"{what}: {actual!r} instead of {error!r} {error.message}")
             return None
+        require(not isinstance(actual, tf.errors.DeadlineExceededError), f"{what}: it hangs")
         if isinstance(actual, Exception):
             require(may_refuse, f"{what}: {actual!r} {actual}")
             return None
