@@ -6,6 +6,7 @@ from graphopt.graph.effects import step_nodes
 from graphopt.graph.graph import Graph
 from graphopt.graph.placement import placement
 from graphopt.passes.fuse_and_shard.relayout import Relayout
+from graphopt.passes.fuse_and_shard.reshapes import drop_reshapes, idle_reshapes
 from graphopt.passes.fuse_and_shard.sharding import SubgraphSharder
 from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
 from graphopt.passes.fuse_and_shard.subgraphs import matched, partitioned
@@ -57,5 +58,7 @@ def _rewrite_tables(
 
     for stage in stages:
         stage.units = [unit for unit in stage.units if gains(unit, stage)]
+    reshapes = idle_reshapes(graph, [unit for stage in stages for unit in stage.units])
     rewriter.rewrite([stage for stage in stages if stage.units])
     relayout.move_maintenance()
+    drop_reshapes(graph, reshapes)

@@ -122,12 +122,18 @@ class Route:
         sizes = self._sizes(range(len(self._lists)))
         if isinstance(sizes, list) and sum(sizes) <= _SPELLED_OUT_IDS:
             return build.constant(np.repeat(by_list, sizes), dtype)
-        # Each list's step up from the last is put at its first id, and the steps are summed.
-        total = build("Sum", sizes, 0)
-        starts = build("Cumsum", sizes, 0, exclusive=True)
-        steps = build.constant(np.diff(by_list, prepend=0), dtype)
-        marks = build("UnsortedSegmentSum", steps, starts, build("AddV2", total, 1))
-        return build("Slice", build("Cumsum", marks, 0), [0], build("Reshape", total, [1]))
+        if max(values) >= 2**31:
+            return build.gather(build.constant(by_list, dtype), self._repeat(range(len(by_list))))
+        return build.cast(self._repeat(by_list), dtype)
+
+    def _repeat(self, values: Any) -> Tensor:
+        """TensorFlow has no quick repeat, so each value rides in the high half of a range."""
+        build = self.build
+        starts = build.constant(np.asarray(values, np.int64) << 32)
+        sizes = self._sizes(range(len(self._lists)))
+        lengths = build.cast(sizes, tf.int64) if isinstance(sizes, Tensor) else sizes
+        ranges = build.node("RaggedRange", starts, build("AddV2", starts, lengths), 1)
+        return build("RightShift", ranges.output(1), 32)
 
     def _keys(self) -> Tensor:
         build, tables, dtype = self.build, self.tables, self._dtype

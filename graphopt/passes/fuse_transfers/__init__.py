@@ -58,11 +58,13 @@ def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: 
         if tensors and (len(group) >= config.min_tensors or (lone_cast and len(group) == 1)):
             packs.append(group)
             continue
-        reason, setting = "too few tensors go the same way at this point", _KEY + "min_tensors"
+        reason, setting = "nothing else goes this way at this point, for the same fetches", None
+        if not tensors:
+            reason = "no tensor goes this way for it to ride on"
+        elif len(group) > 1:
+            reason, setting = "too few tensors go the same way at this point", _KEY + "min_tensors"
         for crossing in group:
-            if len(group) == 1:
-                reason = "nothing else goes this way at this point, for the same fetches"
-            report.skip(crossing.name, reason, setting if len(group) > 1 else None)
+            report.skip(crossing.name, reason, setting)
 
     arrivals: dict[Node, dict[Tensor | Node, Tensor | Node]] = {}  # by user, by what it took
     for group in packs:
