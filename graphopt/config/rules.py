@@ -22,8 +22,15 @@ RULES_DIR = CONF_DIR / "rules"
 SPLITS = ("table", "id", "mod", "range", "row", "broadcast")
 MERGES = ("stitch", "concat", "sum")
 _LONGEST_CAUSE = 300
-_CONDITIONS = {"rank": int, "dtype": str, "attrs": dict, "value": str | int, "name": str}
-_CONDITIONS |= {"beside": str, "indexes": str}
+_CONDITIONS = {
+    "rank": int,
+    "dtype": str,
+    "attrs": dict,
+    "value": str | int,
+    "name": str,
+    "beside": str,
+    "indexes": str,
+}
 
 
 @dataclass(frozen=True)

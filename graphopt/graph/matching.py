@@ -156,7 +156,7 @@ class Matcher:
         return None
 
     def _is_beside(self, name: str, match: Match) -> bool:
-        other = self._pattern.where[name].get("beside")
+        other = self._pattern.where[name].get("beside", name)
         if name not in match.tensors or other not in match.tensors:
             return True
         return len({self._where.host(match.tensors[n].node) for n in (name, other)}) == 1

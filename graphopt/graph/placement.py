@@ -116,7 +116,7 @@ class Placement:
 
 
 def _colocation_groups(graph: Graph) -> list[list[Node]]:
-    sets = UnionFind()
+    sets: UnionFind[Node] = UnionFind()
     for node in graph:
         leaders = [tensor.node for tensor in node.handles()]
         if leaders and (node.op.endswith("PartitionedCall") or node.op in _MULTI_DEVICE):

@@ -6,7 +6,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import matplotlib
 import numpy as np
@@ -22,7 +22,7 @@ Pair = tuple[Mapping[str, float], Mapping[str, float]]  # stock's figures and ou
 STOCK, OURS, BEST = "#8d96a3", "#1f6fd0", "#d9730d"
 WIDTH = 9.0  # inches
 _SIDES = (("stock", STOCK), ("optimized", OURS))
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # labels are users' text
     "svg.hashsalt": "graphopt",
     "font.size": 10,

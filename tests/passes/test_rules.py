@@ -88,7 +88,9 @@ def test_a_hash_table_lookup_by_id(compare, rules, split):
     with model(2) as graph:
         with ps(1):
             keys = tf.constant([1, 2, 7], tf.int64)
-            table = v1.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, keys * 10), -1)
+            table = v1.lookup.StaticHashTable(
+                tf.lookup.KeyValueTensorInitializer(keys, keys * 10), -1
+            )
             v1.Variable(0.0)
         with ps(0):
             v1.Variable(0.0)
@@ -129,7 +131,9 @@ def test_a_partition_takes_the_largest_convex_part(compare, rules):
         assert hosts(both, "Relu").count("/job:worker/task:0") == 1
         assert hosts(both, "Sum") == ["/job:ps/task:0", "/job:ps/task:1"]
     with pytest.raises(ConfigError, match="partition 'tower', field merge: no entry Sum:0"):
-        graphopt.optimize_graph(graph, [total], overrides=rules(PARTITION.replace("Sum:0", "Abs:0")))
+        graphopt.optimize_graph(
+            graph, [total], overrides=rules(PARTITION.replace("Sum:0", "Abs:0"))
+        )
 
 
 @pytest.mark.parametrize(

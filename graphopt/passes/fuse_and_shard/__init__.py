@@ -9,7 +9,7 @@ from graphopt.passes.fuse_and_shard.relayout import Relayout
 from graphopt.passes.fuse_and_shard.reshapes import drop_reshapes, idle_reshapes
 from graphopt.passes.fuse_and_shard.sharding import SubgraphSharder
 from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
-from graphopt.passes.fuse_and_shard.subgraphs import matched, partitioned
+from graphopt.passes.fuse_and_shard.subgraphs import Subgraph, matched, partitioned
 from graphopt.passes.fuse_and_shard.tables import TableRewriter, bypass_routing
 from graphopt.passes.fuse_and_shard.units import Unit, UnitFinder
 from graphopt.report import PassReport
@@ -18,12 +18,18 @@ from graphopt.report import PassReport
 def fuse_and_shard(graph: Graph, config: FuseAndShardConfig, report: PassReport) -> None:
     loaded = load_rules(config.rules)
     _rewrite_tables(graph, [rule for rule in loaded.rules if rule.role("table")], config, report)
-    searches = [(matched, rule) for rule in loaded.rules if not rule.role("table")]
-    for search, how in [*searches, *((partitioned, each) for each in loaded.partitions)]:
-        subgraphs, sharder = list(search(graph, how, report)), SubgraphSharder(graph, report)
-        for subgraph in subgraphs:
-            sharder.shard(subgraph)
-        sharder.finish()
+    for rule in loaded.rules:
+        if not rule.role("table"):
+            _shard_all(graph, list(matched(graph, rule, report)), report)
+    for partition in loaded.partitions:
+        _shard_all(graph, list(partitioned(graph, partition, report)), report)
+
+
+def _shard_all(graph: Graph, subgraphs: list[Subgraph], report: PassReport) -> None:
+    sharder = SubgraphSharder(graph, report)
+    for subgraph in subgraphs:
+        sharder.shard(subgraph)
+    sharder.finish()
 
 
 def _rewrite_tables(

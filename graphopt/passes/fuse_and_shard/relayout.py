@@ -82,7 +82,8 @@ class Relayout:
                 for part in unit.parts:
                     (updates if stage.kind == "update" else lookups)[part.store].append(part)
                     stage_of.update({part.store: stage} if stage.kind == "update" else {})
-        families, tables, taken = Families(self._graph), {}, set()
+        families, taken = Families(self._graph), set[Node | Tensor]()
+        tables: dict[tuple[Family, ...], list[Hashable]] = {}
         for stores in sorted(groups, key=len, reverse=True):
             variables = [store for store in stores if isinstance(store, Node)]
             if taken.intersection(stores) or len(variables) < len(stores):
@@ -225,9 +226,9 @@ class Relayout:
                 self._register(variable, old, rows, total)
         graph.replace(swaps)
         graph.redirect({}, dict.fromkeys(old_variables, ()))
-        for variable in old_variables:
-            graph.pinned.pop(variable, None)
-            graph.remove(variable)
+        for old in old_variables:
+            graph.pinned.pop(old, None)
+            graph.remove(old)
 
     def _moved(self, family: Family, role: int) -> Moved:
         moved = Moved(family.variables[role], family.shape)

@@ -71,7 +71,7 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
         if any(depth[node] <= level for node in own):
             report.skip(unit.subject, "fusing its parts could make a cycle")
             continue
-        incoming = [context.of(item) for item in (*unit.inputs, *waits(unit))]
+        incoming = [*map(context.of, unit.inputs), *map(context.of, waits(unit))]
         joined = Context(incoming[0].frame, frozenset().union(*(c.conditions for c in incoming)))
         roots = needed_by[unit.output] if unit.output else union(needed_by[node] for node in own)
         source = unit.ids[0].node

@@ -139,8 +139,8 @@ class TableRewriter:
             rows = []
             for index, slot in enumerate(lane.slots):
                 first = parts_of[slot][0]
-                ids = lane.ids(first.ids.dtype)[index]
-                gather = self._copy_body(first, slot, lane.there, {first.ids: ids})
+                local = lane.ids(first.ids.dtype)[index]
+                gather = self._copy_body(first, slot, lane.there, {first.ids: local})
                 rows.append(gather.output())
                 for part in parts_of[slot]:
                     self._signals.setdefault(part.anchor, []).append(gather)

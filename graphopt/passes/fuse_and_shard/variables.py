@@ -66,7 +66,7 @@ class Variable:
 
     @functools.cached_property
     def _made(self) -> Node:
-        """Fills the variable with zeros unless it exists, so that its pieces can be written alone."""
+        """Fills the variable with zeros unless it exists, so that a piece can be written alone."""
         build = self.build
         shape = build.constant(self.shape, tf.int64)
         missing, present = build.node("Switch", shape, self.is_initialized()).outputs

@@ -16,7 +16,23 @@ from graphopt.report import PassReport
 _SMALL_BYTES = 4096
 # Cheap, and sure to give the same bits wherever they run.
 _FOLDABLE = frozenset(
-    ["Const", "Identity", "Cast", "Neg", "Add", "AddV2", "Sub", "Mul", "RealDiv", "Pack", "ConcatV2", "StridedSlice", "Reshape", "ExpandDims", "Fill"]
+    [
+        "Const",
+        "Identity",
+        "Cast",
+        "Neg",
+        "Add",
+        "AddV2",
+        "Sub",
+        "Mul",
+        "RealDiv",
+        "Pack",
+        "ConcatV2",
+        "StridedSlice",
+        "Reshape",
+        "ExpandDims",
+        "Fill",
+    ]
 )
 
 

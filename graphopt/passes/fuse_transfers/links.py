@@ -17,7 +17,22 @@ from graphopt.graph.transfers import Crossing
 _NUMBERS = frozenset(
     map(
         tf.as_dtype,
-        ["float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
+        [
+            "float16",
+            "bfloat16",
+            "float32",
+            "float64",
+            "complex64",
+            "complex128",
+            "int8",
+            "int16",
+            "int32",
+            "int64",
+            "uint8",
+            "uint16",
+            "uint32",
+            "uint64",
+        ],
     )
 )
 _PACKING = ("ConcatV2", "SplitV", "Pack", "Unpack", "Reshape")
