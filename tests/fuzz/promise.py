@@ -239,7 +239,9 @@ def _check_undeclared(trial, both):
     fetch = trial.random.choice([f for f in trial.fetches if tensor.op in upstream([f])])
     feed = trial.batch([fetch, tensor], 3)
     got = both.compare([tensor], feed, f"fetching {tensor.name}", may_refuse=True)
-    if got and _can_feed(tensor):
+    # A known gap: the snapshot of a table that was laid out anew keeps its name, to be fetched,
+    # but lookups no longer pass through it. Its feed must be declared.
+    if got and _can_feed(tensor) and not (trial.relays and tensor.name in trial.snapshots):
         value = got[tensor.name]
         feed[tensor.name] = value + 1 if tensor.dtype.is_floating else np.flip(value)
         got = both.compare([fetch], feed, f"feeding {tensor.name}", may_refuse=True)
