@@ -18,7 +18,9 @@ from graphopt.graph.node import Node
 
 _KEYS = tf.compat.v1.GraphKeys
 _CONTEXTS = {_KEYS.COND_CONTEXT: CondContextDef, _KEYS.WHILE_CONTEXT: WhileContextDef}
-_VARIABLE_KEYS = re.compile(r".*variables|global_step")
+_VARIABLE_KEYS = re.compile(
+    r"((trainable|moving_average|local|model|metric)_)?variables|global_step"
+)
 _RUNNABLE = {_KEYS.SAVERS: SaverDef, _KEYS.QUEUE_RUNNERS: QueueRunnerDef}
 
 

@@ -13,6 +13,7 @@ from graphopt.graph.order import ancestors, propagate
 
 Nodes = frozenset[Node]
 NONE: Nodes = frozenset()
+_MOST_EFFECTS = 1024
 
 
 def union(sets: Iterable[Nodes]) -> Nodes:
@@ -59,8 +60,10 @@ def effects(graph: Graph) -> dict[Node, Nodes]:
     counts = ops.may_block if graph.closed else ops.has_effect
 
     def latest(node: Node, known: dict[Node, Nodes]) -> Nodes:
-        if counts(node.op):
+        if counts(node.op) or node in known[node]:
             return frozenset({node})
-        return union([known[source] for source in graph.dag.predecessors(node)])
+        found = union([known[source] for source in graph.dag.predecessors(node)])
+        # Past a limit, the node stands for all the effects before it.
+        return found if len(found) <= _MOST_EFFECTS else frozenset({node})
 
     return propagate(graph, NONE, latest)

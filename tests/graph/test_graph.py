@@ -139,3 +139,11 @@ def test_frames_needs_and_effects(v1_control_flow):
     assert needs(graph)[node("noise/RandomUniform")] == {node("out"), node("other")}
     assert needs(graph)[node("cond/yes")] == {node("out")}
     assert effects(graph)[node("out")] == {node("noise/RandomUniform")}
+
+
+def test_a_users_collection_is_not_taken_for_variables():
+    with model(1) as graph:
+        result = v1.get_variable("a", [3]) * 2
+        v1.add_to_collection("frozen_variables", "dense/kernel")
+    collections = graphopt.optimize_graph(graph, [result]).meta_graph_def.collection_def
+    assert collections["frozen_variables"].bytes_list.value == [b"dense/kernel"]

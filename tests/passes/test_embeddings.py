@@ -262,3 +262,50 @@ def test_a_pooled_table_can_be_sharded(compare):
         both.run({ids: np.arange(200).reshape(4, 50) * 9})
         kinds = {rewrite.kind for rewrite in both.rewrites("fuse_and_shard")}
         assert {"pooled_lookup", "table sharded"} <= kinds, str(both.report)
+
+
+def test_a_wide_id_does_not_wrap_beside_a_narrow_one(compare):
+    with model(1) as graph:
+        narrow, wide = (v1.placeholder(dtype, [None]) for dtype in (tf.int32, tf.int64))
+        params = table("a")
+        result = tf.gather(params, narrow) + tf.gather(params, wide)
+    with compare(graph, result) as both:
+        both.run({narrow: [0], wide: [1]})
+        both.fails(tf.errors.InvalidArgumentError, {narrow: [0], wide: [2**32 + 1]})
+
+
+def test_one_tensor_as_both_ids_and_values(compare):
+    with model(1) as graph:
+        ids, counts = v1.placeholder(tf.int32, [None]), v1.Variable(np.zeros(5, "int32"))
+        update = tf.raw_ops.ResourceScatterAdd(resource=counts.handle, indices=ids, updates=ids)
+    with compare(graph, update) as both:
+        both.run({ids: [1, 1, 2]})
+
+
+def test_a_slot_with_one_value_a_row(compare):
+    with model(1) as graph:
+        ids, params = v1.placeholder(tf.int64, [None]), table("a")
+        slot = v1.Variable(tf.ones([11]))
+        gradient = tf.sin(tf.gather(params, ids))
+        with ps():
+            unique, index = tf.unique(ids)
+            total = tf.math.unsorted_segment_sum(gradient, index, tf.shape(unique)[0])
+            squares = tf.IndexedSlices(tf.reduce_mean(total**2, 1), unique)
+            train = tf.group(
+                slot.scatter_add(squares), params.scatter_sub(tf.IndexedSlices(total, unique))
+            )
+    with compare(graph, train) as both:
+        both.run({ids: [1, 1, 2]})
+
+
+def test_a_gradient_scaled_on_the_worker_crosses_once(compare):
+    with model(1) as graph:
+        ids, gradient = v1.placeholder(tf.int32, [64]), v1.placeholder(tf.float32, [64, 256])
+        scatter = tf.raw_ops.ResourceScatterSub
+        tables = [table(name, 500, 256) for name in "ab"]
+        updates = [scatter(resource=t.handle, indices=ids, updates=0.1 * gradient) for t in tables]
+        train = tf.group(updates)
+    with compare(graph, train) as both:
+        feed = {ids: np.arange(64), gradient: np.ones([64, 256])}
+        both.run(feed)
+        assert sum(transfer.bytes for transfer in both.transfers(feed)[1]) < 2.1 * 64 * 256 * 4

@@ -140,7 +140,7 @@ class Route:
         wide = tf.int32 if {ids.dtype for ids in self._flat} == {dtype} == {tf.int32} else tf.int64
         ids = build.concat([build.cast(flat, wide) for flat in self._flat])
         spans = [span for table in tables for span in table.spans]
-        if len(spans) == 1 and not spans[0].slot.is_new:
+        if len(spans) == len({flat.dtype for flat in self._flat}) == 1 and not spans[0].slot.is_new:
             # The variable holds this table alone, so it checks the ids itself.
             return build("Identity", ids, after=self.waits) if self.waits else ids
         checked = build.node("Identity", ids, after=[self._check(ids, wide), *self.waits]).output()

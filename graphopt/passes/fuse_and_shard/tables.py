@@ -229,6 +229,9 @@ class TableRewriter:
             self._graph.rewire(
                 taker, [changes.get(t, t) for t in taker.inputs], [*taker.controls, *kept]
             )
+        for node in part.body:  # the route has brought the rows to the table
+            if self._where.host(node) != self._where.host(part.table.node):
+                self._graph.move(node, self._where[part.table.node].cpu)
         self._shapes.forget(part.body)
 
     def _as_rows(self, build: Builder, tensor: Tensor, row: tuple[int, ...]) -> Tensor:

@@ -142,6 +142,8 @@ class UnitFinder:
             reason = "the table's shape is not static"
         elif self._where.device(table.node).type not in (None, "CPU"):
             reason = "the table is on a GPU, where bad ids raise no error"
+        elif len(inlets) < len(yielded or split):
+            reason = "one tensor is both its ids and its rows"
         elif any(map(leaks, inner)):
             reason = "a value inside the match is used outside it"
         elif yielded and any(self._where.host(taker) != host for taker in takers):
@@ -167,8 +169,14 @@ class UnitFinder:
 
     def _has_whole_rows(self, part: Part) -> bool:
         """Scatters also take a scalar for all rows."""
+        if part.rule.yields:
+            rows = tf.TensorShape([None, *part.shape[1:]])
+            sums = [t for t, name in part.inlets.items() if part.rule.split[name] == "row"]
+            used = [v for taker in part.takers for t in taker.handles() if (v := _written(t))]
+            alike = all(self._shapes.stored(v.output()) == part.shape for v in used)
+            return alike and all(rows.is_compatible_with(self._shapes.of(t)) for t in sums)
         shape = self._shapes.of(part.match.tensors[part.rule.role("row")[0]])
-        return bool(part.rule.yields) or (shape is not None and len(shape) >= len(part.shape))
+        return shape is not None and len(shape) >= len(part.shape)
 
     def _find_strays(self, part: Part) -> bool:
         """Collects what works on the rows before they leave, such as the clip of `max_norm`."""

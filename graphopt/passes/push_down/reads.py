@@ -8,6 +8,7 @@ from operator import or_
 
 import tensorflow as tf
 
+from graphopt.formats.library import FUNCTIONAL
 from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.cleanup import retire
@@ -107,7 +108,16 @@ class _Order:
         def marks_above(node: Node, known: dict[Node, int]) -> int:
             return reduce(or_, (known[source] for source in node.sources()), bits.get(node, 0))
 
+        def surely_above(node: Node, known: dict[Node, int]) -> int:
+            # The ops inside a call, a loop or a branch wait only for the inputs that they use.
+            sources = node.controls if node.op in FUNCTIONAL else node.sources()
+            return reduce(or_, (known[source] for source in sources), bits.get(node, 0))
+
         self._above = propagate(graph, 0, marks_above)
+        self._surely_above = propagate(graph, 0, surely_above)
+
+    def surely_follows(self, node: Node, marked: Node) -> bool:
+        return bool(self._surely_above[node] & self._bits[marked])
 
     def follows(self, node: Node, marked: Node) -> bool:
         return bool(self._above[node] & self._bits[marked])
@@ -131,7 +141,7 @@ class _Order:
             if was_after and in_loop:
                 return False
             for gather in read.gathers:
-                if was_after and not self.follows(write, gather):
+                if was_after and not self.surely_follows(write, gather):
                     return False
                 if self.follows(gather, write) and not self.follows(gather.inputs[0].node, write):
                     return False
@@ -181,7 +191,7 @@ def _plan(graph: Graph, read: _Read, order: _Order) -> None:
         read.waiters = [
             waiter
             for waiter in _waiters(graph, read)
-            if all(order.follows(waiter, gather) for gather in read.gathers)
+            if all(order.surely_follows(waiter, gather) for gather in read.gathers)
         ]
 
 

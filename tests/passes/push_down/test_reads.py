@@ -150,3 +150,21 @@ def test_a_gather_that_gains_nothing_or_would_change_is_left(rows, device, use, 
             step = tf.group(tf.gather(value, v1.placeholder(tf.int32, [None])), use(value))
     (done,) = optimize_graph(graph, [step], overrides=ALONE).report.passes
     assert not done.rewrites and reason in done.skipped[0].reason
+
+
+def test_a_write_inside_a_branch_does_not_overtake_the_gather(compare):
+    with model(1) as graph:
+        params, taken = table(), v1.placeholder(tf.bool, [])
+        ids, delay = v1.placeholder(tf.int32, [2]), v1.placeholder(tf.float32, [500, 500])
+        with ps():
+            read = tf.raw_ops.ReadVariableOp(resource=params.handle, dtype=tf.float32)
+        rows = tf.gather(read, ids + tf.cast(tf.reduce_sum(delay @ delay), tf.int32))
+
+        def overwrite():
+            with tf.control_dependencies([params.assign(tf.zeros([ROWS, WIDTH]))]):
+                return rows * 2
+
+        with tf.control_dependencies([read]):
+            result = tf.cond(taken, overwrite, lambda: rows)
+    with compare(graph, result, ALONE) as both:
+        assert both.run({ids: [1, 2], taken: True, delay: np.zeros([500, 500])}).any()
