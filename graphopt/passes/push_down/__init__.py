@@ -4,6 +4,7 @@ from graphopt.config.passes import PushDownConfig
 from graphopt.graph.cleanup import retire
 from graphopt.graph.graph import Graph
 from graphopt.passes.push_down.bags import find_bags
+from graphopt.passes.push_down.computed import gather_at_source
 from graphopt.passes.push_down.gradients import expand_on_ps, find_expansions
 from graphopt.passes.push_down.pooling import pool_on_ps
 from graphopt.passes.push_down.reads import gather_on_ps
@@ -13,6 +14,7 @@ from graphopt.report import PassReport
 
 def push_down(graph: Graph, config: PushDownConfig, report: PassReport) -> None:
     gather_on_ps(graph, report)  # first, since it makes lookups that can then be pooled
+    gather_at_source(graph, report)
     bags = find_bags(graph, report)
     if not bags:
         return

@@ -168,3 +168,15 @@ def test_a_write_inside_a_branch_does_not_overtake_the_gather(compare):
             result = tf.cond(taken, overwrite, lambda: rows)
     with compare(graph, result, ALONE) as both:
         assert both.run({ids: [1, 2], taken: True, delay: np.zeros([500, 500])}).any()
+
+
+def test_a_gather_from_a_computed_table_moves_to_it(compare):
+    with model(1) as graph:
+        ids, params = v1.placeholder(tf.int32, [2]), table(rows=10 * ROWS)
+        with ps():
+            roots = tf.sqrt(tf.abs(params))
+        rows = tf.gather(roots, ids)
+    with compare(graph, rows, ALONE) as both:
+        both.run({ids: [1, 7]})
+        both.fails(tf.errors.InvalidArgumentError, {ids: [1, -1]})
+        assert largest(both.transfers({ids: [1, 7]})[1]) == 2 * WIDTH * 4
