@@ -1,12 +1,17 @@
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import absl.logging
 import pytest
 
 from graphopt.runtime.local import LocalCluster, start_launcher
 
 start_launcher()  # it imports TensorFlow while this process does
+
+# absl closes its stream when a library reconfigures logging, so it must not hold pytest's.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 
 @pytest.fixture(scope="session")

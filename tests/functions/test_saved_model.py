@@ -134,7 +134,7 @@ def test_under_a_strategy_it_makes_the_transfers_that_were_measured(job, models)
     stock, fast = (each.signatures["serving_default"] for each in loaded)
     assert_same(stock(**inputs), fast(**inputs))
     made = transfers(lambda: fast(**inputs))
-    assert len(made) <= len(result.optimized.transfers) + 2
+    assert len(made) <= len(result.optimized.transfers) + 2, (made, result.optimized.transfers)
     assert len(made) <= len(transfers(lambda: stock(**inputs))) / 2
 
 

@@ -15,11 +15,16 @@ def stored(value, task=0, name=None):
         return tf.identity(v1.Variable(value, name=name))
 
 
+def unchanged(tensor):
+    """The same value, from an op that runs where it is placed."""
+    return tf.raw_ops.SelectV2(condition=tf.size(tensor) >= 0, t=tensor, e=tensor)
+
+
 def round_trip(tensors):
     """Sends the tensors to a ps task and back."""
     with ps():
-        there = [tf.raw_ops.EnsureShape(input=tensor, shape=None) for tensor in tensors]
-    back = [tf.raw_ops.EnsureShape(input=tensor, shape=None) for tensor in there]
+        there = [unchanged(tensor) for tensor in tensors]
+    back = [unchanged(tensor) for tensor in there]
     with tf.control_dependencies(back):
         return tf.identity_n(back)
 
