@@ -5,6 +5,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import absl.logging
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from graphopt.runtime.local import LocalCluster, start_launcher
 
@@ -12,6 +13,10 @@ start_launcher()  # it imports TensorFlow while this process does
 
 # absl closes its stream when a library reconfigures logging, so it must not hold pytest's.
 absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
+
+# Hypothesis also draws the literals of whichever modules are loaded, so a seed alone would give
+# other examples for each selection of tests.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session")

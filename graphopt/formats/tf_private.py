@@ -83,6 +83,9 @@ def partition_graphs_of(run: Any) -> Any:
     context.context().clear_kernel_cache()  # only a function that is set up anew shows them
     context.enable_run_metadata()
     try:
+        # The graphs of functions that ran earlier are handed over with the next op.
+        tf.raw_ops.Neg(x=1.0)
+        context.export_run_metadata()
         run()
         return context.export_run_metadata()
     finally:

@@ -78,7 +78,7 @@ def test_a_planted_bug_is_found(target, monkeypatch, plant, kinds, symptom):
 
     @seed(0)
     @settings(
-        max_examples=100,
+        max_examples=400,
         database=None,
         deadline=None,
         phases=[Phase.generate],
