@@ -229,6 +229,7 @@ def main():
     )
     parser.add_argument("words", nargs="*", help="patterns of cases, and key=value settings")
     parser.add_argument("--write", action="store_true", help=f"update {PAGE.name}")
+    parser.add_argument("--brief", action="store_true", help="time against stock alone")
     parser.add_argument("--list", action="store_true", help="show the cases and their settings")
     arguments = parser.parse_args()
     settings = [word for word in arguments.words if "=" in word]
@@ -253,7 +254,9 @@ def main():
         for name in names:
             start = time.perf_counter()
             try:
-                results[name] = measure(CASES[name], runner, [*quick, *settings])
+                case = CASES[name]
+                case = Case(case.words) if arguments.brief else case
+                results[name] = measure(case, runner, [*quick, *settings])
             except GraphOptError as error:
                 results[name] = {"error": " ".join(str(error).split())}
             if arguments.write:
