@@ -48,7 +48,7 @@ class VerifyConfig:
 @dataclass
 class TimingConfig:
     enabled: bool = True
-    seconds: float = 8.0  # for both graphs together; sets the length of a block
+    seconds: float = 5.0  # for both graphs together; sets the length of a block
     blocks: int = 20  # for each graph
     block_steps: int | None = None  # a fixed length for a block, in place of `seconds`
     warmup_steps: int = 10

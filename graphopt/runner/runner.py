@@ -13,7 +13,14 @@ from typing import Self
 from graphopt.config.run import RunConfig
 from graphopt.config.runtime import ClusterConfig
 from graphopt.errors import OutputError, VerificationError, WorkloadError
-from graphopt.results import Measurement, Progress, RunResult, UnwrittenOutput, no_progress
+from graphopt.results import (
+    Measurement,
+    Progress,
+    RunResult,
+    UnwrittenOutput,
+    Verification,
+    no_progress,
+)
 from graphopt.runner.function_trial import FunctionTrial, check_settings
 from graphopt.runner.graph_trial import GraphTrial
 from graphopt.runner.trial import Trial
@@ -34,6 +41,7 @@ class Runner:
     """`with Runner() as runner: runner.run(config)`, as often as a sweep has points.
 
     Runs share the built workload and the local cluster for as long as those fit, but no state.
+    A graph that has passed verification there is not verified again.
     """
 
     def __init__(self) -> None:
@@ -41,6 +49,7 @@ class Runner:
         self._loaded_for: object = None
         self._local: tuple[object, LocalCluster] | None = None  # with what it was started for
         self._tasks = ExitStack()
+        self._verified: dict[str, Verification | None] = {}  # of this workload
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +83,10 @@ class Runner:
             progress("start the cluster", 0, None)
             try:
                 cluster = remote or self._local_cluster(needs, config.cluster)
+                key = _verification_key(result, needs, cluster, config)
+                result = replace(result, verification=self._verified.get(key))
                 result = _measure(trial, result, needs, cluster, config, progress)
+                self._verified[key] = result.verification
             except (VerificationError, WorkloadError):
                 raise
             except BaseException:  # a task may be lost, or still busy with a step
@@ -92,6 +104,7 @@ class Runner:
         key = (deepcopy(config.workload), target)
         if self.workload is None or self._loaded_for != key:
             self.workload, self._loaded_for = load_workload(config.workload, target), key
+            self._verified.clear()
         return self.workload
 
     def _local_cluster(self, needs: Needs, config: ClusterConfig) -> Cluster:
@@ -147,10 +160,10 @@ def _measure(
     wait_for_tasks(cluster, needs.tasks, config.cluster.timeout_s)
     watchdog = Watchdog(cluster, needs.tasks, needs.workers[0], config.cluster.timeout_s)
     contestants = trial.stage(needs, watchdog)
-    verification = speedup = None
+    verification, speedup = outline.verification, None
     check = partial(verify, steps=config.verify.steps, cast=_wire_type(config), progress=progress)
     progress("initialise", 0, None)
-    if config.verify.enabled and contestants.repeatable:
+    if config.verify.enabled and not verification and contestants.repeatable:
         open_stock, open_optimized = contestants.repeatable
         with open_stock() as stock, open_optimized() as optimized:
             verification = check(stock, optimized, open_stock)
@@ -175,6 +188,12 @@ def _measure(
         speedup=speedup,
         emulated_gpus=contestants.emulated_gpus,
     )
+
+
+def _verification_key(result: RunResult, needs: Needs, cluster: Cluster, config: RunConfig) -> str:
+    """All but the workload that a verification's outcome depends on."""
+    settings = config.verify, config.timing.dependency_optimizer, _wire_type(config)
+    return repr((result.optimized_hash, needs, cluster.spec, settings))
 
 
 def _observe(stepper: Stepper, estimate: Measurement, config: RunConfig) -> Measurement:

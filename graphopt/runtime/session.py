@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 
 from graphopt.runtime.cluster import Task
@@ -81,13 +80,15 @@ class _SessionStepper:
             [_typed(session.graph, name, batch[name]) for name in self._feeds]
             for batch in program.batches
         ]
-        self._callables: dict[int, Callable[..., list[Any]]] = {}
-        self.workers: Sequence[Callable[[int], object]] = [
-            partial(self._step, worker) for worker in range(len(prefixes))
-        ]
+        self.workers: Sequence[Callable[[int], Any]]
+        self.workers = [self._stepping(worker) for worker in range(len(prefixes))]
         self.first_step_s = 0.0
 
     def initialize(self) -> None:
+        # A session cannot be closed before the cluster has named it. So have it named while it is
+        # empty, or Ctrl-C during the upload of a large graph would leave it on the tasks.
+        self._watchdog.call(self._doing("opening a session for"), self._session.list_devices)
+        self._watchdog.call(self._doing("setting up"), self._session._extend_graph)
         for prefix in reversed(self._prefixes):  # a worker may have state of its own
             for fetches, feed in self._program.setup:
                 targets = [prefix + name.partition(":")[0] for name in fetches]
@@ -95,7 +96,7 @@ class _SessionStepper:
 
     def step(self, number: int) -> Tensors:
         start = time.perf_counter()
-        values = self._watchdog.call(self._doing("a step of"), partial(self._step, 0, number))
+        values = self._watchdog.call(self._doing("a step of"), partial(self.workers[0], number))
         self.first_step_s = self.first_step_s or time.perf_counter() - start
         return dict(zip(self._outputs, map(as_array, values), strict=True))
 
@@ -118,18 +119,21 @@ class _SessionStepper:
         chrome = events.generate_chrome_trace_format(show_dataflow=False) if trace else None
         return Observation(transfers_in(metadata, feed), chrome)
 
-    def _step(self, worker: int, number: int) -> list[Any]:
-        """`Session.run` would add Python work for each feed and fetch to every step's time."""
-        if worker not in self._callables:
-            prefix = self._prefixes[worker]
-            options = config_pb2.CallableOptions(
-                feed=[prefix + name for name in self._feeds],
-                fetch=[prefix + name for name in self._outputs],
-                target=[prefix + name for name in self._targets],
-            )
-            self._callables[worker] = self._session._make_callable_from_options(options)
-        apart = worker * len(self._batches) // len(self._prefixes)  # each has batches of its own
-        return self._callables[worker](*self._batches[(number + apart) % len(self._batches)])
+    def _stepping(self, worker: int) -> Callable[[int], Any]:
+        """What `Session.run` ends in, without its Python work for each feed and fetch.
+
+        A callable would do too, but `observe` could not share it, and would run Grappler again.
+        """
+        graph, prefix = self._session.graph, self._prefixes[worker]
+        feeds, outputs = (
+            [graph.get_tensor_by_name(prefix + name)._as_tf_output() for name in names]
+            for names in (self._feeds, self._outputs)
+        )
+        targets = [graph.get_operation_by_name(prefix + name)._c_op for name in self._targets]
+        batches = [dict(zip(feeds, batch, strict=True)) for batch in self._batches]
+        apart = worker * len(batches) // len(self._prefixes)  # each has batches of its own
+        run = self._session._call_tf_sessionrun
+        return lambda n: run(None, batches[(n + apart) % len(batches)], outputs, targets, None)
 
     def _run(self, what: str, fetches: Any, *arguments: Any) -> Any:
         if not fetches:

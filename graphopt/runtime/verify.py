@@ -11,6 +11,7 @@ from graphopt.errors import VerificationError, WorkloadError
 from graphopt.results import Progress, Verification
 from graphopt.runtime import compare
 from graphopt.runtime.compare import EPSILON, Change
+from graphopt.runtime.health import in_background
 from graphopt.runtime.stepper import Array, Opener, Stepper, Tensors
 
 Changes = dict[str, Change]  # by a label such as "variable w" or "fetch loss:0"
@@ -31,26 +32,29 @@ def verify(
     Every step starts from the stock graph's state, so that rounding cannot build up.
     """
     wire_epsilon = EPSILON[cast] if cast else 0
+    reading = in_background(optimized.get_state)  # reading takes most of the time, so they overlap
     state, worst = stock.get_state(), 0.0
-    in_step = _start_alike(state, optimized.get_state())
+    in_step = _start_alike(state, reading.result())
     for number in range(steps):
         progress("verify", number, steps)
-        fetched, after = stock.step(number), stock.get_state()
-        expected = _changes(state, fetched, after)
-        _refuse_divergence(expected, number)
+        fetched = stock.step(number)
         try:
             if not in_step:
                 optimized.set_state(state)
-            actual = _changes(state, optimized.step(number), optimized.get_state())
+            ours = optimized.step(number)
         except WorkloadError as error:
             raise VerificationError(f"{error}. The stock graph ran that step") from None
+        reading = in_background(optimized.get_state)
+        after = stock.get_state()
+        expected, actual = _changes(state, fetched, after), _changes(state, ours, reading.result())
+        _refuse_divergence(expected, number)
         if suspects := _differences(expected, actual, wire_epsilon):
             _Inquiry(open_stock, number, state, expected, wire_epsilon).settle(suspects, actual)
         unequal = [k for k in expected if not compare.identical(expected[k].after, actual[k].after)]
         for label in unequal:
             worst = max(worst, compare.max_abs_diff(expected[label].after, actual[label].after))
         state, in_step, compared = after, not unequal, len(expected)
-        del expected, actual  # each holds a copy of the model
+        del expected, actual, reading  # each holds a copy of the model
     progress("verify", steps, steps)
     return Verification(steps, compared, worst)
 

@@ -17,7 +17,9 @@ from graphopt.runtime.health import PROBE_S, ailments, blame, in_background
 T = TypeVar("T")
 Beat = Callable[[], None]
 
+# How long to wait for a session to close. Once the request is in, the tasks finish it unwatched.
 _CLOSE_S = 10.0
+_CLOSE_AFTER_INTERRUPT_S = 3.0
 _CLOSE_AFTER_FAULT_S = 0.5
 
 
@@ -31,7 +33,7 @@ class Watchdog:
         self, cluster: Cluster, tasks: Sequence[Task], client: Task, timeout_s: float
     ) -> None:
         self.cluster, self.tasks, self.client, self.timeout_s = cluster, tasks, client, timeout_s
-        self._faulted = False
+        self._close_s = _CLOSE_S
         self._incarnations: dict[str, int] = {}
 
     def call(self, what: str, work: Callable[[], T]) -> T:
@@ -59,7 +61,7 @@ class Watchdog:
         except tf.errors.OpError as error:
             failure = error
         except KeyboardInterrupt:
-            self._faulted = True
+            self._close_s = _CLOSE_AFTER_INTERRUPT_S
             raise
         finally:
             given_up = True
@@ -67,7 +69,7 @@ class Watchdog:
 
     def close(self, session: Any) -> None:
         """Frees what the session holds on the tasks, as far as they still answer."""
-        wait([in_background(session.close)], _CLOSE_AFTER_FAULT_S if self._faulted else _CLOSE_S)
+        wait([in_background(session.close)], self._close_s)
 
     def session_config(self, tasks: Sequence[Task] | None = None) -> Any:
         """Settings under which a session keeps clear of any other job on the cluster."""
@@ -99,7 +101,7 @@ class Watchdog:
         ailing = ailments(self.cluster, self.tasks)
         if not (ailing or late or lost):
             return WorkloadError(f"{what} failed: {_gist(error)}")
-        self._faulted = True
+        self._close_s = _CLOSE_AFTER_FAULT_S
         if ailing := ailing or self._ask_client():
             return ClusterError(f"{what} failed: {blame(self.cluster, ailing)}")
         if late:

@@ -81,6 +81,19 @@ def test_points_share_the_workload_and_the_tasks(monkeypatch):
         assert made == {"load_workload": 2, "LocalCluster": 2}
 
 
+def test_a_graph_is_verified_once_and_timed_each_time(run):
+    def verifies(*words):
+        stages = []
+        result = run("lookup", *words, progress=lambda stage, *_: stages.append(stage))
+        assert result.verification and "time" in stages
+        return "verify" in stages
+
+    assert verifies("workload.seed=7")
+    assert not verifies("workload.seed=7", "passes.fuse_transfers.max_bytes=1000000")
+    assert verifies("workload.seed=7", "pipeline=[]")
+    assert verifies("workload.seed=7", "verify.steps=4")
+
+
 def test_optimize_mode_needs_no_cluster(no_cluster, tmp_path):
     result = no_cluster.run(config_for("lookup", "mode=optimize", f"output='{tmp_path}/'"))
     assert result.baseline.transfers and not result.baseline.counted and not result.cluster
