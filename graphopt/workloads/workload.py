@@ -55,21 +55,6 @@ class Workload:
     def setup_ops(self) -> tuple[str, ...]:
         return tuple(name for call in self.setup for name in call.fetches)
 
-    @property
-    def tasks(self) -> dict[str, int]:
-        """How many tasks of each job the graph's devices call for."""
-        from tensorflow import DeviceSpec
-
-        nodes = [*self.graph_def.node]
-        nodes += [
-            node for function in self.graph_def.library.function for node in function.node_def
-        ]
-        counts: dict[str, int] = {}
-        for spec in map(DeviceSpec.from_string, sorted({node.device for node in nodes})):
-            if spec.job:
-                counts[spec.job] = max(counts.get(spec.job, 0), (spec.task or 0) + 1)
-        return counts
-
     def initialize(self, session: Any) -> None:
         """Brings a session on this graph, or on its optimized version, to the starting state."""
         for call in self.setup:

@@ -19,7 +19,6 @@ def variables(workload):
 @pytest.mark.parametrize("name", MODELS)
 def test_trains_with_its_variables_on_the_ps_tasks(load, started, name):
     workload = small(load, name)
-    assert workload.tasks == {"ps": 2, "worker": 1}
     assert workload.synthetic
     assert {node.device for node in variables(workload).values()} == {
         "/job:ps/task:0",

@@ -41,7 +41,8 @@ train = v1.train.GradientDescentOptimizer(0.01).minimize(loss, name="train")
 def test_a_factory_returns_what_it_would_run(build, started, result, fetches):
     workload = build(f"{REGRESSION}return {result}")
     assert (workload.fetches, workload.synthetic) == (fetches, True)
-    assert workload.tasks == {"ps": 1, "worker": 1}
+    devices = {node.name: node.device for node in workload.graph_def.node}
+    assert (devices["w"], devices["loss"]) == ("/job:ps/task:0", "/job:worker/task:0")
     session, feed = started(workload), workload.batch(0)
     before = session.run("loss:0", feed)
     session.run(workload.fetches, feed)

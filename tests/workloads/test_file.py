@@ -68,7 +68,7 @@ def test_every_form_trains_and_is_written_as_it_came(load, started, tmp_path, na
     workload = load("file", saved(tmp_path / name, proto, text))
     assert workload.graph == proto
     assert (workload.fetches, workload.setup_ops) == (("train",), ("init",))
-    assert workload.synthetic and workload.tasks == {"ps": 2, "worker": 1}
+    assert workload.synthetic
     session = started(workload)
     before = session.run("contents:0")
     session.run(workload.fetches, workload.batch(0))
@@ -273,4 +273,4 @@ def test_a_damaged_file_loads_or_gets_a_short_error(
     except GraphOptError as error:
         assert "\n" not in str(error) and len(str(error)) < 600
     else:
-        assert workload.fetches and workload.tasks and set(workload.batch(1)) == set(workload.feeds)
+        assert workload.fetches and set(workload.batch(1)) == set(workload.feeds)
