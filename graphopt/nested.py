@@ -11,7 +11,7 @@ from graphopt.config.passes import OptimizerConfig
 from graphopt.errors import ConfigError, GraphError
 from graphopt.formats.function import Argument, Body, colocate_with_resources
 from graphopt.formats.inlining import MAX_DEPTH, inline_calls
-from graphopt.formats.library import BRANCHES, FUNCTIONAL, LOOPS, Library, references
+from graphopt.formats.library import BRANCHES, DATASET_LOOP, FUNCTIONAL, LOOPS, Library, references
 from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
@@ -123,13 +123,15 @@ class Rewriter:
         """Points the nodes at rewritten functions. Gives a report for each function."""
         reports = []
         changed = []
-        for node in [node for node in nodes if node.op in FUNCTIONAL]:
+        for node in [node for node in nodes if node.op in FUNCTIONAL or node.op == DATASET_LOOP]:
             reason = self._library.why_whole(node)
             if reason or self._depth == MAX_DEPTH:
                 stage.skip(node.name, reason or "it is nested too deeply")
                 continue
             arguments = self._arguments(graph, node)
-            caller = Device() if self._portable else placement(graph).host(node)
+            # A branch may be on a ps task, as those of Keras's optimizers are.
+            is_entry = self._portable and not graph.closed
+            caller = Device() if is_entry else placement(graph).host(node)
             for reference in references(node.proto):
                 name, report = self.function(reference.name, arguments, caller, node)
                 reports.append((node.name, report))

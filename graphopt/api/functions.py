@@ -100,10 +100,10 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         super().__init__(
             traced,
             original.name,
-            input_signature=original.input_signature,
             autograph=False,
             reduce_retracing=tf_private.reduces_retracing(original),
         )
+        tf_private.copy_parameters(original, self)
 
     @property
     def report(self) -> Report | None:
@@ -118,6 +118,10 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         clone = OptimizedFunction(tf_private.clone(self.original, python_function), self._settings)
         clone.reports = self.reports
         return clone
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy wraps a copy of the original, and makes its own traces."""
+        return OptimizedFunction, (self.original, self._settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._noting(super().__call__, args, kwargs)

@@ -10,6 +10,7 @@ CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 FUNCTIONAL = CALLS | LOOPS | BRANCHES
+DATASET_LOOP = "ReduceDataset"  # what `for batch in dataset` becomes
 
 _XLA_MARKS = ("_XlaMustCompile", "_XlaCompile", "_tpu_replicate")
 _KEEP_MARKS = ("_noinline", "_implements", "api_implements")
@@ -42,6 +43,8 @@ class Library(dict[str, Any]):
 
     def why_whole(self, node: Node) -> str | None:
         """Why the functions of a call, a loop or a branch must stay as they are, if they must."""
+        if node.op == DATASET_LOOP:
+            return "tf.data runs the body of a loop over a dataset; loop over iter(dataset) instead"
         called = references(node.proto)
         if any(each.name not in self or each.attr for each in called):
             return "its function is not spelled out in the graph"

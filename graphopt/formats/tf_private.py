@@ -22,6 +22,11 @@ def reduces_retracing(function: Any) -> bool:
     return bool(function._reduce_retracing)
 
 
+def copy_parameters(source: Any, target: Any) -> None:
+    """Names, defaults and input signature. A loaded function's Python code shows none of them."""
+    target._function_type, target._default_values = source._function_type, source._default_values
+
+
 def clone(function: Any, python_function: Any) -> Any:
     """The same options around other code. `Strategy.run` asks this of what it is given."""
     return function._clone(python_function)
@@ -34,6 +39,11 @@ def keras_train_function(model: Any, step: Any) -> Any:
     if len(step.function_type.parameters) == 1:
         return lambda iterator: coordinator.schedule(step, [iterator])
     return lambda it: coordinator.schedule(step, [it, model._steps_per_execution.value()])
+
+
+def create_slots(optimizer: Any, variables: list[Any]) -> None:
+    """A `compat.v1` optimizer would make them in the first trace, which is then done again."""
+    optimizer._create_slots(variables)
 
 
 def is_compiling() -> bool:

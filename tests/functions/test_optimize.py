@@ -1,5 +1,6 @@
 """`graphopt.optimize` keeps what a tf.function means."""
 
+import copy
 import gc
 
 import numpy as np
@@ -70,6 +71,42 @@ def test_functions_within_are_rewritten(job, wrap):
 
 
 @on_coordinator
+def test_a_loop_over_a_dataset_says_how_to_gain(job):
+    def over(source):
+        def wrap(step):
+            def steps(x):
+                total = 0.0
+                for batch in source(tf.data.Dataset.from_tensors(x).repeat(2)):
+                    total += step(batch)
+                return total
+
+            return steps
+
+        return lambda: descent(job, wrap)
+
+    step = graphopt.optimize(over(lambda dataset: dataset)()[0])
+    step.get_concrete_function(X)
+    assert "loop over iter(dataset)" in str(step.report)
+    job.compare(over(iter), X)
+
+
+@on_coordinator
+def test_nothing_is_packed_for_a_branch_that_is_on_a_ps_task(job):
+    """Keras's optimizers have such branches."""
+    (weight,) = job.variables(1)
+
+    @graphopt.optimize
+    def step():
+        with tf.device(weight.device):
+            a, b = weight + 1, weight + 2
+            inner = lambda: tf.cond(b[0] > 0, lambda: a * b, lambda: a - b)  # noqa: E731
+            weight.assign(tf.cond(a[0] > 0, inner, lambda: a + b))
+
+    job.run(step)
+    assert not step.report.changed, step.report
+
+
+@on_coordinator
 def test_structured_sparse_ragged_and_keyword_arguments(job):
     def build():
         weights = job.variables()
@@ -126,6 +163,21 @@ def test_methods_and_variables_made_on_the_first_call(job):
         assert_same(one.step(X), 15 + 12 * X)
         assert_same(other.step(X), 15 + 6 * X)
     assert len(one.step.reports) == 1
+
+
+def test_a_copy_of_an_object_steps_its_own_variables():
+    class Counter:
+        def __init__(self):
+            self.count = tf.Variable(0)
+            self.step = graphopt.optimize(self.add)
+
+        def add(self):
+            self.count.assign_add(1)
+
+    one = Counter()
+    other = copy.deepcopy(one)
+    other.step()
+    assert (one.count.numpy(), other.count.numpy()) == (0, 1)
 
 
 def test_a_first_value_may_depend_on_an_argument():
@@ -247,6 +299,13 @@ def test_checkpoints_and_saved_models_are_unaffected(job, tmp_path):
     assert_same(step(X), loaded.step(x))
     assert_same(step(X), loaded.signatures["serving_default"](x=x)["output_0"])
     assert b"/job:" not in (tmp_path / "model" / "saved_model.pb").read_bytes()
+
+
+def test_a_loaded_function_keeps_its_keyword_arguments(tmp_path):
+    module = tf.Module()
+    module.scale = tf.function(lambda x, by=2.0: x * by, input_signature=[tf.TensorSpec([4])])
+    tf.saved_model.save(module, tmp_path)
+    assert_same(graphopt.optimize(tf.saved_model.load(tmp_path).scale)(x=X), 2 * X)
 
 
 def test_xla_functions_are_left_whole():

@@ -16,6 +16,14 @@ def test_the_class_of_functions_and_its_retracing_flag():
     assert not tf_private.reduces_retracing(tf.function(lambda: 0))
 
 
+def test_one_function_can_take_the_parameters_of_another():
+    source = tf.function(lambda x, y=2.0: x * y, input_signature=[tf.TensorSpec([])])
+    target = tf.function(lambda *args: sum(args))
+    tf_private.copy_parameters(source, target)
+    assert target.input_signature == source.input_signature
+    assert target(x=3) == 5.0
+
+
 def test_a_trace_knows_when_it_is_compiled_or_saved(tmp_path):
     seen = []
 
@@ -34,6 +42,18 @@ def test_a_handle_tells_of_its_variable():
     assert (held.dtype, tf.TensorShape(held.shape)) == (tf.int64.as_datatype_enum, [2, 3])
     table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
     assert tf_private.variable_behind(table.resource_handle) is None
+
+
+def test_slots_made_beforehand_save_a_trace():
+    weight, optimizer = tf.Variable(1.0), tf.compat.v1.train.AdagradOptimizer(0.1)
+    tf_private.create_slots(optimizer, [weight])
+
+    @tf.function
+    def step():
+        optimizer.apply_gradients([(1.0, weight)])
+
+    step()
+    assert step.experimental_get_tracing_count() == 1
 
 
 def test_a_redirected_call_keeps_its_gradient_and_frees_its_function():

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphopt.config.workloads import StrategyModelConfig
+from graphopt.formats.tf_private import create_slots
 from graphopt.workloads.builtin import clicks
 from graphopt.workloads.workload import Step, StrategyWorkload, Target
 
@@ -66,10 +67,11 @@ def _build(config: StrategyModelConfig, target: Target, strategy: Any) -> Step:
             )
             for shape in pairwise(sizes)
         ]
+        weights = [
+            part for v in tf.nest.flatten([tables, layers]) for part in getattr(v, "variables", [v])
+        ]
         optimizer = tf.compat.v1.train.AdagradOptimizer(clicks.LEARNING_RATE)
-    weights = [
-        part for v in tf.nest.flatten([tables, layers]) for part in getattr(v, "variables", [v])
-    ]
+        create_slots(optimizer, weights)
 
     def train(ids: Any, dense: Any, labels: Any) -> Any:
         with tf.GradientTape() as tape:
