@@ -38,9 +38,11 @@ def check_settings(config: RunConfig) -> None:
         raise ConfigError(f"{'output' if config.output else 'mode=optimize'}: {_NO_FILE}")
     if config.cluster.kind == "remote":
         raise ConfigError(
-            "a tf.function runs on cluster=local only: a second coordinator would end the "
-            "sessions of the cluster's own"
+            "a tf.function runs on cluster=local only, since a second coordinator would disturb "
+            "the cluster's own; there, put graphopt.optimize(step) in your program"
         )
+    if config.timing.trace:
+        raise ConfigError("timing.trace: TensorFlow gives no step trace of a scheduled tf.function")
     if config.workload.batches or getattr(config.workload, "checkpoint", None):
         raise ConfigError(
             "a tf.function takes neither workload.batches nor workload.checkpoint; "

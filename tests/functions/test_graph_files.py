@@ -74,7 +74,8 @@ def test_a_call_in_an_untaken_branch_of_a_switch_stays_dead(compare, v1_control_
     with model(2) as graph:
         x, total = v1.placeholder(tf.float32, [4]), tf.add_n(weights())
         fail = tf.function(lambda: tf.debugging.check_numerics(tf.constant(np.inf), "it ran"))
-        # After the reads, since an error while they are in flight can surface as Cancelled.
+        # After the reads: if a call fails while they are in flight, stock TensorFlow too
+        # reports Cancelled some of the time.
         result = tf.cond(x[1] + 0 * total[0] > 0, fail, lambda: 1.0)
     with compare(graph, [result]) as both:
         assert both.run({x: -X}) == [1.0]

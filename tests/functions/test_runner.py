@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ def run(*words):
         return runner.run(load_run_config([*QUICK, *words]))
 
 
+def links(measurement):
+    return Counter((each.source, each.destination) for each in measurement.transfers)
+
+
 def test_the_built_in_workload_in_a_loop_on_two_workers():
     small = ["tables=4", "row_scale=0.01", "batch=16", "hidden=[8]", "steps_per_call=2"]
     result = run("workload=criteo_tf2", *(f"workload.{w}" for w in small), "cluster.workers=2")
@@ -34,7 +39,10 @@ def test_a_factory_builds_under_the_strategy_and_its_partitioner():
     result = run(*FACTORY, "workload.shard_bytes=256")
     assert result.verification.tensors == 1 + 4 * 2
     assert result.baseline.stored_bytes == {"/job:ps/task:0": 2048, "/job:ps/task:1": 2048}
-    assert 0 < len(result.optimized.transfers) < len(result.baseline.transfers)
+    # The least there can be: each ps task gets ids and gradients, and sends rows and "done".
+    assert links(result.optimized) == dict.fromkeys(links(result.baseline), 2)
+    # Stock sends each table's rows apart. The four share ids and gradients, which go once.
+    assert sorted(links(result.baseline).values()) == [2, 2, 4 + 1, 4 + 1]
     assert result.baseline.bytes > 0
 
 
@@ -51,7 +59,9 @@ def test_variables_that_outlive_the_factory_are_never_stepped():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["mode=optimize", "output=out"], "not written to a file"),
+        (["mode=optimize"], "mode=optimize: .*not written to a file"),
+        (["output=out"], "output: .*not written to a file"),
+        (["timing.trace=true"], "no step trace"),
         (["passes.fuse_and_shard.merge_tables=true"], "variable_partitioner"),
         (["workload.batches=batches.npz"], "makes the dataset"),
         (["cluster=remote", "cluster.spec={ps:['127.0.0.1:1']}"], "cluster=local only"),
