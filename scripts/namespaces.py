@@ -1,32 +1,37 @@
 """Several hosts on one machine: network namespaces joined by a bridge, with no way out.
 
-It needs root and iproute2, and for delay vde-switch and vde-wirefilter.
+It needs root and iproute2.
 """
 
 import ctypes
+import fcntl
 import multiprocessing
 import os
+import select
 import shutil
+import struct
 import subprocess
-import tempfile
+import threading
 import time
 import uuid
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 PORT = 2222
 _CLONE_NEWNET = 0x40000000
+_TUNSETIFF, _PLAIN_TAP = 0x400454CA, 0x1002
+_MTU = 65000  # so that a delay line, which handles each frame, does not also limit bandwidth
 
 # Processes are forked from one that has imported TensorFlow, which saves seconds for each.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["tensorflow"])
 
 
-def why_unavailable(delay=False):
-    for program in ["ip", *(["vde_switch", "wirefilter"] if delay else [])]:
-        if not shutil.which(program):
-            return f"{program} is not installed"
+def why_unavailable():
+    if not shutil.which("ip"):
+        return "iproute2 is not installed"
     try:
         with Network() as network:
             network.add_host()
@@ -63,11 +68,12 @@ class Network:
         self._cleanup.close()
 
     def add_host(self, delay_ms=0):
-        """`delay_ms` is added to each round trip; wirefilter counts whole milliseconds."""
+        """`delay_ms` is added to each round trip."""
         self._hosts += 1
         number, port = self._hosts, f"port{self._hosts}"
         host = self._namespace(number, f"10.0.0.{number}")
-        self._switch.ip(f"link add {port} up type veth peer name eth0 netns {host.namespace}")
+        peer = f"name eth0 mtu {_MTU} netns {host.namespace}"
+        self._switch.ip(f"link add {port} up mtu {_MTU} type veth peer {peer}")
         host.ip(f"address add {host.address}/24 dev eth0")
         host.ip("link set eth0 up")
         host.ip("link set lo up")
@@ -100,27 +106,14 @@ class Network:
         return Host(name, address)
 
     def _delay_line(self, number, delay_ms):
-        """A bridge that reaches the LAN through wirefilter, since not every kernel has netem."""
+        """A bridge that reaches the LAN through `_relay`, since not every kernel has netem."""
         bridge, near, far = f"slow{number}", f"near{number}", f"far{number}"
         self._switch.ip(f"link add {bridge} up type bridge")
         for tap, master in ((near, bridge), (far, "lan")):
             self._switch.ip(f"tuntap add {tap} mode tap")
-            self._switch.ip(f"link set {tap} up master {master}")
-        socket = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "hub")
-        self._spawn("vde_switch", "--hub", "--tap", near, "--sock", socket)
-        deadline = time.monotonic() + 10
-        while not os.path.exists(f"{socket}/ctl") and time.monotonic() < deadline:
-            time.sleep(0.01)
-        self._spawn("wirefilter", "-v", f"{socket}:tap://{far}", "-d", f"LR{delay_ms}")
+            self._switch.ip(f"link set {tap} up mtu {_MTU} master {master}")
+        self.start(self._switch, _relay, far, near, delay_ms / 1000)
         return bridge
-
-    def _spawn(self, *command):
-        """Both programs end when their input does."""
-        inside = ["ip", "netns", "exec", self._switch.namespace, *command]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        process = subprocess.Popen(inside, stdin=subprocess.PIPE, **quiet)
-        self._cleanup.enter_context(process)
-        self._cleanup.callback(process.kill)
 
 
 def spec_of(hosts):
@@ -131,6 +124,28 @@ def plain_server(spec, job, number):
     import tensorflow as tf
 
     return tf.distribute.Server(spec, job, number)
+
+
+def _relay(far, near, delay_s):
+    """Passes frames between two taps, holding back those from `far`."""
+    names = far, near
+    far, near = taps = [os.open("/dev/net/tun", os.O_RDWR) for _ in names]
+    for tap, name in zip(taps, names, strict=True):
+        fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _PLAIN_TAP))
+
+    def forever():
+        held = deque()
+        while True:
+            wait_s = max(held[0][0] - time.monotonic(), 0) if held else None
+            ready = select.select(taps, [], [], wait_s)[0]
+            if near in ready:
+                os.write(far, os.read(near, 1 << 16))
+            if far in ready:
+                held.append((time.monotonic() + delay_s, os.read(far, 1 << 16)))
+            while held and held[0][0] <= time.monotonic():
+                os.write(near, held.popleft()[1])
+
+    threading.Thread(target=forever, daemon=True).start()
 
 
 def _ip(command):
