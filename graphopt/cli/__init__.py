@@ -12,8 +12,10 @@ from graphopt.errors import ConfigError, GraphOptError
 
 
 def main() -> NoReturn:
-    # A scheduler's SIGTERM closes the runs and stops the tasks as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A scheduler's SIGTERM or a lost terminal frees the cluster and closes the runs, like Ctrl-C.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     sys.exit(run_command(sys.argv[1:]))
 
 

@@ -13,7 +13,7 @@ from tensorflow.python.client import timeline
 
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.devices import check_placement
-from graphopt.runtime.staging import worker_copy
+from graphopt.runtime.staging import has_private_state, worker_copy
 from graphopt.runtime.stepper import Observation, Stepper, Tensors
 from graphopt.runtime.traffic import transfers_in
 from graphopt.runtime.variables import Layouts, State, as_array
@@ -89,8 +89,13 @@ class _SessionStepper:
         # empty, or Ctrl-C during the upload of a large graph would leave it on the tasks.
         self._watchdog.call(self._doing("opening a session for"), self._session.list_devices)
         self._watchdog.call(self._doing("setting up"), self._session._extend_graph)
-        for prefix in reversed(self._prefixes):  # a worker may have state of its own
-            for fetches, feed in self._program.setup:
+        program, (first, *others) = self._program, self._prefixes
+        if others and not has_private_state(
+            program.graph_def, program.fetches, self._watchdog.client
+        ):
+            others = []
+        for prefix in (*others, first):
+            for fetches, feed in program.setup:
                 targets = [prefix + name.partition(":")[0] for name in fetches]
                 self._run("setting up", targets, {prefix + name: feed[name] for name in feed})
 

@@ -5,11 +5,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tensorflow.core.framework.types_pb2 import DT_STRING
+
 from graphopt.errors import WorkloadError
 from graphopt.graph.devices import Device
 from graphopt.graph.ops import op_def
 from graphopt.runtime.cluster import Task
-from graphopt.runtime.devices import all_nodes, move_nodes
+from graphopt.runtime.devices import all_nodes, move_nodes, task_of
 from graphopt.runtime.variables import REF_VARIABLES
 
 _WRITES_FILES = {
@@ -21,9 +23,14 @@ _WRITES_FILES = {
     "SaveDataset",
     "SaveDatasetV2",
     "DatasetToTFRecord",
+    "ExperimentalDatasetToTFRecord",
+    "SnapshotDataset",
+    "SnapshotDatasetV2",
+    "DistributedSave",
     "CreateSummaryFileWriter",
     "CreateSummaryDbWriter",
 }
+_CACHES = {"CacheDataset", "CacheDatasetV2"}  # they write files if given a name
 _LOOPS = {"Enter", "RefEnter", "While", "StatelessWhile"}
 _SEEDS = ("seed", "seed2")
 
@@ -36,12 +43,29 @@ def copy_of(proto: Any) -> Any:
 
 def refuse_file_writes(graph_def: Any, fetches: Sequence[str]) -> None:
     """A benchmark's state must never reach the user's checkpoints or logs."""
-    for node in _nodes_run(graph_def, fetches):
-        if node.op in _WRITES_FILES:
+    nodes = list(_nodes_run(graph_def, fetches))
+    blank = {node.name for node in nodes if _is_empty_string(node)}
+    blank -= {node.name for node in nodes if not _is_empty_string(node)}  # in another function
+    for node in nodes:
+        caches = node.op in _CACHES and _node_name(node.input[1]) not in blank
+        if caches or node.op in _WRITES_FILES:
             raise WorkloadError(
                 f"the step or its set-up would run {node.name} ({node.op}), which writes files. "
                 "Leave it out of the fetches, or use mode=optimize"
             )
+
+
+def has_private_state(graph_def: Any, fetches: Sequence[str], worker: Task) -> bool:
+    """Whether a worker's copy of the step may use more state than other tasks' variables."""
+    for node in _nodes_run(graph_def, fetches):
+        definition = op_def(node.op)
+        holds_state = not node.input and (definition is None or definition.is_stateful)
+        if node.op in (*REF_VARIABLES, "VarHandleOp"):
+            if task_of(node.device, worker) == worker:
+                return True
+        elif holds_state:
+            return True
+    return False
 
 
 def may_draw_out_of_order(graph_def: Any, fetches: Sequence[str]) -> bool:
@@ -126,6 +150,13 @@ def _takes_seeds(op: str) -> bool:
     """By the op's definition, since a graph may leave out attributes that have their default."""
     definition = op_def(op)
     return definition is not None and {attr.name for attr in definition.attr} >= {*_SEEDS}
+
+
+def _is_empty_string(node: Any) -> bool:
+    if node.op != "Const":
+        return False
+    value = node.attr["value"].tensor
+    return value.dtype == DT_STRING and not any(value.string_val) and not value.tensor_content
 
 
 def _node_name(tensor: str) -> str:

@@ -49,6 +49,17 @@ def ballast():
     return tf.gather(big, 0)
 
 
+def counts_on_the_worker():
+    with tf.device("/job:worker/task:0"):
+        own = v1.get_variable("own", initializer=0)
+    return tf.group(own.assign_add(1), v1.get_variable("shared", initializer=0).assign_add(1))
+
+
+def caches(path):
+    rows = v1.data.make_one_shot_iterator(tf.data.Dataset.range(9).cache(path).repeat())
+    return rows.get_next()
+
+
 def calls_a_function():
     @tf.function(autograph=False)
     def double(x):

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import psutil
@@ -14,7 +15,7 @@ from graphopt.errors import ClusterError, ConfigError
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.remote import find_cluster
 from tests.runtime import models
-from tests.runtime.support import ROOT
+from tests.runtime.support import ROOT, words_for
 
 v1 = tf.compat.v1
 
@@ -42,6 +43,31 @@ def test_a_run_frees_its_variables(run, cluster):
         run("ballast", "verify.enabled=false", "timing.enabled=false", spec=cluster.spec)
         sizes.append(ps.memory_info().rss >> 20)
     assert sizes[-1] - sizes[0] < 200
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_command_that_is_stopped_frees_its_variables(run, cluster, ending, tmp_path):
+    """After SIGKILL that takes a restart of the first worker, and a new session through it."""
+    ps = psutil.Process(cluster.pid(Task("ps", 0)))
+    words = ["verify.enabled=false", "tracking.enabled=false", "timing.block_steps=1000000"]
+    words = words_for("ballast", "cluster=remote", spec_word(cluster), *words)
+    pipe = {"stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, ROOT / "run.py", *words], cwd=tmp_path, **pipe) as job:
+        try:
+            assert "time...\n" in job.stderr
+            held = ps.memory_info().rss
+            job.send_signal(ending)
+            assert job.wait(30) == (-ending if ending == signal.SIGKILL else 130)
+        finally:
+            job.kill()
+    if ending == signal.SIGKILL:
+        cluster.kill(Task("worker", 0))
+        cluster.start(Task("worker", 0))
+        run("lookup", spec=cluster.spec)
+    deadline = time.monotonic() + 10
+    while held - ps.memory_info().rss < 100e6:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_tasks_that_the_graph_does_not_use_may_be_absent(run, cluster, monkeypatch):
@@ -122,9 +148,13 @@ def test_kubernetes_waits_for_its_pods(monkeypatch):
         find("kubernetes", labels={"ps": "typo"}, timeout_s=1)
 
 
-def serve_words(cluster, task):
+def spec_word(cluster):
     jobs = ",".join(f"{job}:[{','.join(addresses)}]" for job, addresses in cluster.spec.items())
-    return [sys.executable, "-m", "graphopt.serve", "--task", task, f"cluster.spec={{{jobs}}}"]
+    return f"cluster.spec={{{jobs}}}"
+
+
+def serve_words(cluster, task):
+    return [sys.executable, "-m", "graphopt.serve", "--task", task, spec_word(cluster)]
 
 
 def test_a_late_task_from_the_serve_command_is_waited_for(run, cluster):

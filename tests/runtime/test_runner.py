@@ -114,6 +114,12 @@ def test_mistakes_come_before_the_cluster(no_cluster, tmp_path):
     assert file.read_text() == "kept"
 
 
+def test_a_dataset_may_be_cached_in_memory_but_not_in_the_users_files(run, tmp_path):
+    with pytest.raises(WorkloadError, match=r"\(CacheDataset\w*\), which writes files"):
+        run("caches", f"+workload.args.path='{tmp_path}/cache'")
+    assert run("caches", "+workload.args.path=''").verification
+
+
 def test_a_failing_step_gets_a_short_error(run):
     with pytest.raises(
         WorkloadError, match=r"stock graph failed: .*7 is not in \[0, 3\)"
@@ -143,6 +149,11 @@ def test_workers_step_at_once_on_the_same_state(run, last_states):
         assert state["count"] == state["total"] == len(state["table (keys)"]) == 6
     assert result.cluster["worker"] == len(result.optimized.times.worker_medians_ms) == 3
     assert result.metrics()["baseline/worker_2/step_ms"] > 0
+
+
+def test_a_workers_own_variables_are_initialised_and_kept_apart(run, last_states):
+    run("counts_on_the_worker", "cluster.workers=2", "timing.enabled=false")
+    assert last_states == [{"own": 4, "shared": 5}] * 2
 
 
 def test_a_workers_copy_runs_on_that_worker(run, monkeypatch):
