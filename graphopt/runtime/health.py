@@ -54,7 +54,7 @@ def wait_for_tasks(cluster: Cluster, tasks: Iterable[Task], timeout_s: float) ->
 
 def blame(cluster: Cluster, ailing: Mapping[Task, str]) -> str:
     lines = [f"{cluster.describe(task)} {ailment}" for task, ailment in ailing.items()]
-    return "; ".join(lines[:3]) + (f"; so do {len(lines) - 3} more" if lines[3:] else "")
+    return "; ".join(lines[:3]) + (f"; and {len(lines) - 3} more" if lines[3:] else "")
 
 
 def _probe(address: str) -> str | None:
