@@ -8,10 +8,11 @@ from typing import Any
 
 from graphopt.config.workloads import WorkloadConfig
 from graphopt.errors import WorkloadError
+from graphopt.graph.ops import VARIABLES
 from graphopt.workloads import discovery
 from graphopt.workloads.batches import read_batches
 from graphopt.workloads.checkpoints import restore_calls
-from graphopt.workloads.discovery import VARIABLE_OPS, element, listing, needed_by
+from graphopt.workloads.discovery import element, listing, needed_by
 from graphopt.workloads.synthetic import synthesise
 from graphopt.workloads.workload import Call, Feed, Form, Target, Workload
 
@@ -66,8 +67,8 @@ def _setup(
     named, checkpoint = getattr(config, "init", None), getattr(config, "checkpoint", None)
     if named is None:
         found = discovery.find_initialisers(graph, needed)
-        variables = [op for holder, op in found.items() if holder.type in VARIABLE_OPS]
-        others = [op for holder, op in found.items() if holder.type not in VARIABLE_OPS]
+        variables = [op for holder, op in found.items() if holder.type in VARIABLES]
+        others = [op for holder, op in found.items() if holder.type not in VARIABLES]
         stages = [discovery.grouped(graph, ops) for ops in (variables, others) if ops]
     else:
         found = discovery.find_initialisers(graph, ())
@@ -83,7 +84,7 @@ def _setup(
         )
     if checkpoint:
         return (*calls, *restore_calls(checkpoint, graph, proto, found))
-    bare = [op.name for op in needed if op.type in VARIABLE_OPS and op not in found]
+    bare = [op.name for op in needed if op.type in VARIABLES and op not in found]
     if bare and named is None:
         raise WorkloadError(
             f"nothing in the graph initialises {listing(bare)}; set workload.checkpoint"

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.errors import WorkloadError
-from graphopt.workloads.discovery import RESTORE_OPS, VARIABLE_OPS, element, listing, needed_by
+from graphopt.graph.ops import VARIABLES
+from graphopt.workloads.discovery import RESTORE_OPS, element, listing, needed_by
 from graphopt.workloads.workload import Call
 
 
@@ -67,7 +68,7 @@ def _through_initialisers(
     reader: Any, prefix: str, graph: Any, initialisers: Mapping[Any, Any]
 ) -> list[Call]:
     """Without a saver, each saved value is fed to its variable's initialiser."""
-    assigns = {op.name: assign for op, assign in initialisers.items() if op.type in VARIABLE_OPS}
+    assigns = {op.name: assign for op, assign in initialisers.items() if op.type in VARIABLES}
     _check_fit(reader, prefix, list(assigns), graph)
     return [
         Call((assign.name,), {assign.inputs[1].name: reader.get_tensor(name)})
@@ -80,7 +81,7 @@ def _check_fit(reader: Any, prefix: str, keys: list[str], graph: Any) -> None:
     if missing := [key for key in dict.fromkeys(keys) if key not in saved]:
         raise WorkloadError(f"workload.checkpoint: {prefix} lacks {listing(missing)}")
     for op in graph.get_operations():
-        if op.type in VARIABLE_OPS and op.name in saved:
+        if op.type in VARIABLES and op.name in saved:
             shape = tf.TensorShape(op.get_attr("shape"))
             if shape.rank and not shape.is_compatible_with(saved[op.name]):
                 raise WorkloadError(

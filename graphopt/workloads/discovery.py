@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.errors import GraphError, WorkloadError
+from graphopt.graph.ops import VARIABLES
 
-VARIABLE_OPS = {"Variable", "VariableV2", "VarHandleOp"}
 RESTORE_OPS = {"Restore", "RestoreSlice", "RestoreV2"}
 _ASSIGN = re.compile(r"Assign(VariableOp)?")
 _SET_UP = re.compile(r"InitializeTable\w*|LookupTableImport(V2)?|MakeIterator")
@@ -124,7 +124,7 @@ def find_initialisers(graph: Any, needed: Sequence[Any]) -> dict[Any, Any]:
     step = set(needed)
     found = {}
     for holder in users:
-        is_variable = holder.type in VARIABLE_OPS
+        is_variable = holder.type in VARIABLES
         if not is_variable and holder not in step:
             continue
         candidates = [

@@ -55,11 +55,6 @@ class Workload:
     def setup_ops(self) -> tuple[str, ...]:
         return tuple(name for call in self.setup for name in call.fetches)
 
-    def initialize(self, session: Any) -> None:
-        """Brings a session on this graph, or on its optimized version, to the starting state."""
-        for call in self.setup:
-            session.run(list(call.fetches), dict(call.feed))
-
 
 class Step(NamedTuple):
     function: Any  # a tf.function, which takes an iterator over the dataset if there is one

@@ -31,7 +31,8 @@ def started(four_ps):
             tf.graph_util.import_graph_def(workload.graph_def, name="")
             config = tf.compat.v1.ConfigProto(isolate_session_state=True, allow_soft_placement=True)
             sessions.append(tf.compat.v1.Session(four_ps.target, config=config))
-        workload.initialize(sessions[-1])
+        for call in workload.setup:
+            sessions[-1].run(list(call.fetches), dict(call.feed))
         return sessions[-1]
 
     yield start
