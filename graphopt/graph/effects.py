@@ -4,25 +4,27 @@ Joining two nodes makes whoever runs one run the other. That goes unnoticed only
 needed by the same fetches and follow the same side effects.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node
 from graphopt.graph.order import ancestors, propagate
 
+T = TypeVar("T")
 Nodes = frozenset[Node]
 NONE: Nodes = frozenset()
 _MOST_EFFECTS = 1024
 
 
-def union(sets: Iterable[Nodes]) -> Nodes:
+def union(sets: Iterable[frozenset[T]]) -> frozenset[T]:
     """Reuses an operand where it can, so that long chains share one set."""
     distinct = set(sets)
     if len(distinct) <= 1:
-        return distinct.pop() if distinct else NONE
+        return distinct.pop() if distinct else frozenset()
     largest = max(distinct, key=len)
-    return largest if all(other <= largest for other in distinct) else NONE.union(*distinct)
+    return largest if all(other <= largest for other in distinct) else largest.union(*distinct)
 
 
 @analysis
@@ -37,13 +39,19 @@ def needs(graph: Graph) -> dict[Node, Nodes]:
 
     A declared feed may cut the graph, so what lies above one is needed by that feed instead.
     """
-    if graph.closed:
-        whole, step = frozenset(list(graph.fetches)[:1]), step_nodes(graph)
-        return {node: whole if node in step else NONE for node in graph}
+    return needs_through(graph, None)
+
+
+def needs_through(graph: Graph, counts: Callable[[Node, Node], bool] | None) -> dict[Node, Nodes]:
+    """Like `needs`, along those edges from a source to its user that count."""
     fed = {tensor.node for tensor in graph.feeds}
+    whole = frozenset(list(graph.fetches)[:1])
 
     def needed_by(node: Node, known: dict[Node, Nodes]) -> Nodes:
-        roots = union([known[user] for user in graph.dag.successors(node)])
+        users = graph.dag.successors(node)
+        roots = union([known[user] for user in users if counts is None or counts(node, user)])
+        if graph.closed:
+            return whole if node in graph.fetches else roots
         if node in graph.roots:
             roots |= {node}
         return frozenset({node}) if roots and node in fed and any(node.sources()) else roots

@@ -5,8 +5,9 @@ from graphopt.config.rules import Rule, load_rules
 from graphopt.graph.effects import step_nodes
 from graphopt.graph.graph import Graph
 from graphopt.graph.placement import placement
+from graphopt.passes.fuse_and_shard.columns import rejoin, side_by_side
+from graphopt.passes.fuse_and_shard.folding import Folds
 from graphopt.passes.fuse_and_shard.relayout import Relayout
-from graphopt.passes.fuse_and_shard.reshapes import drop_reshapes, idle_reshapes
 from graphopt.passes.fuse_and_shard.sharding import SubgraphSharder
 from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
 from graphopt.passes.fuse_and_shard.subgraphs import Subgraph, matched, partitioned
@@ -64,7 +65,11 @@ def _rewrite_tables(
 
     for stage in stages:
         stage.units = [unit for unit in stage.units if gains(unit, stage)]
-    reshapes = idle_reshapes(graph, [unit for stage in stages for unit in stage.units])
-    rewriter.rewrite([stage for stage in stages if stage.units])
+    if not (stages := [stage for stage in stages if stage.units]):
+        return
+    folds = Folds(graph, units)
+    side_by_side(graph, stages, folds.reshapes)
+    rewriter.rewrite(stages)
     relayout.move_maintenance()
-    drop_reshapes(graph, reshapes)
+    folds.apply(report)
+    rejoin(graph, report)

@@ -5,9 +5,10 @@ sorted by the variable that holds them, and cut into lanes: one for each task an
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,9 +16,11 @@ import tensorflow as tf
 from graphopt.graph.builder import Builder
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import shapes
+from graphopt.passes.fuse_and_shard.id_lists import Consecutive, Interleaved, search
 
-_SPELLED_OUT_IDS = 1 << 17  # up to here, a setting for each id is a constant
+_NARROW = 32  # from this width on, the sparse product works row by row too
+
+Kind = tuple[str, tuple[int, ...]]  # a dtype and a row shape
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Slot:
     row: tuple[int, ...]
     is_new: bool = False  # a new variable may hold other tables' rows too
 
+    @property
+    def kind(self) -> Kind:
+        return self.dtype.name, self.row
+
 
 @dataclass(frozen=True)
 class Span:
@@ -41,7 +48,7 @@ class Span:
     offset: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
     name: str
     layout: str
@@ -50,8 +57,8 @@ class Table:
     ids: list[Tensor]
 
     @property
-    def kind(self) -> tuple[str, tuple[int, ...]]:
-        return self.spans[0].slot.dtype.name, self.spans[0].slot.row
+    def kind(self) -> Kind:
+        return self.spans[0].slot.kind
 
     @property
     def modulus(self) -> int:
@@ -61,6 +68,9 @@ class Table:
         """The first key of each part, and then the end. Parts by mod are padded to one length."""
         padded = [self.part_rows[0]] * self.modulus if self.layout == "mod" else self.part_rows
         return [0, *itertools.accumulate(padded)]
+
+
+Listed = tuple[Table, Tensor]  # one of a table's lists of ids
 
 
 @dataclass(eq=False)
@@ -79,90 +89,87 @@ class Lane:
         return self.spread(self.there.cast(self.rows, dtype))
 
 
+class _Run(NamedTuple):
+    """Lists of ids that lie together in the route's vector."""
+
+    lists: Sequence[Listed]
+    layout: Consecutive
+
+    @property
+    def kind(self) -> Kind:
+        return self.lists[0][0].kind
+
+
 class Route:
+    """The lists in each of `blocks` are equally long, and their rows are wanted side by side."""
+
     def __init__(
-        self, build: Builder, tables: Sequence[Table], dedup: bool, waits: Sequence[Node]
+        self,
+        build: Builder,
+        tables: Sequence[Table],
+        dedup: bool,
+        waits: Sequence[Node],
+        blocks: Sequence[Sequence[Listed]] = (),
     ) -> None:
         self.build, self.dedup, self.waits = build, dedup, waits
         self.tables = sorted(tables, key=lambda table: table.kind)
-        self._shapes = shapes(build.graph)
-        self._lists = [(table, ids) for table in self.tables for ids in table.ids]
-        self._static = [self._shapes.size(ids) for _, ids in self._lists]
-        self._flat = [
-            ids if self._shapes.rank(ids) == 1 else build("Reshape", ids, [-1])
-            for _, ids in self._lists
-        ]
-        self._bases = [0, *itertools.accumulate(t.part_starts()[-1] for t in self.tables)]
-        self._dtype = tf.int32 if self._bases[-1] < 2**31 else tf.int64
+        starts = [0, *itertools.accumulate(t.part_starts()[-1] for t in self.tables)]
+        self._bases = dict(zip(self.tables, starts, strict=False))
+        self._dtype = tf.int32 if starts[-1] < 2**31 else tf.int64
 
-        keys, self._origin = self._keys(), None
+        def run(lists: Sequence[Listed], layout: type[Consecutive]) -> _Run:
+            return _Run(lists, layout(build, [ids for _, ids in lists]))
+
+        in_blocks = {listed for block in blocks for listed in block}
+        rest = [(t, ids) for t in self.tables for ids in t.ids if (t, ids) not in in_blocks]
+        runs = [run(block, Interleaved) for block in blocks]
+        by_kind = itertools.groupby(rest, key=lambda listed: listed[0].kind)
+        self._runs = [*runs, *(run(list(lists), Consecutive) for _, lists in by_kind)]
+        runs += [run(rest, Consecutive)] if rest else []  # keys are made alike for every kind
+
+        keys, self._origin = self._keys(runs), None
         if dedup:
             keys, self._origin = build.node("Unique", keys).outputs
         self._sort(keys)
 
     # From ids to keys
 
-    def _sizes(self, lists: range) -> Any:
-        """The length of each of these lists of ids."""
-        known = [self._static[i] for i in lists]
-        if None not in known:
-            return known
-        by_dtype = {ids.dtype for ids in self._flat}
-        flat = [self._flat[i] for i in lists]
-        if len(by_dtype) > 1:
-            return self.build.concat([self.build("Shape", ids) for ids in flat])
-        return self.build.concat(self.build.node("ShapeN", flat).outputs)
-
-    def _per_id(self, values: Sequence[int], dtype: Any) -> Tensor:
-        """A setting of each table, repeated for each of its ids."""
-        build = self.build
-        if len(set(values)) == 1:
-            return build.constant(values[0], dtype)
-        by_list = np.repeat(values, [len(table.ids) for table in self.tables])
-        sizes = self._sizes(range(len(self._lists)))
-        if isinstance(sizes, list) and sum(sizes) <= _SPELLED_OUT_IDS:
-            return build.constant(np.repeat(by_list, sizes), dtype)
-        if max(values) >= 2**31:
-            return build.gather(build.constant(by_list, dtype), self._repeat(range(len(by_list))))
-        return build.cast(self._repeat(by_list), dtype)
-
-    def _repeat(self, values: Any) -> Tensor:
-        """TensorFlow has no quick repeat, so each value rides in the high half of a range."""
-        build = self.build
-        starts = build.constant(np.asarray(values, np.int64) << 32)
-        sizes = self._sizes(range(len(self._lists)))
-        lengths = build.cast(sizes, tf.int64) if isinstance(sizes, Tensor) else sizes
-        ranges = build.node("RaggedRange", starts, build("AddV2", starts, lengths), 1)
-        return build("RightShift", ranges.output(1), 32)
-
-    def _keys(self) -> Tensor:
-        build, tables, dtype = self.build, self.tables, self._dtype
-        wide = tf.int32 if {ids.dtype for ids in self._flat} == {dtype} == {tf.int32} else tf.int64
-        ids = build.concat([build.cast(flat, wide) for flat in self._flat])
-        spans = [span for table in tables for span in table.spans]
-        if len(spans) == len({flat.dtype for flat in self._flat}) == 1 and not spans[0].slot.is_new:
+    def _keys(self, runs: list[_Run]) -> Tensor:
+        build, spans = self.build, [span for table in self.tables for span in table.spans]
+        dtypes = {ids.dtype for run in runs for _, ids in run.lists}
+        wide = tf.int32 if dtypes == {self._dtype} == {tf.int32} else tf.int64
+        if len(spans) == len(dtypes) == 1 and not spans[0].slot.is_new:
             # The variable holds this table alone, so it checks the ids itself.
+            ids = build.concat([run.layout.ids(wide) for run in runs])
             return build("Identity", ids, after=self.waits) if self.waits else ids
-        checked = build.node("Identity", ids, after=[self._check(ids, wide), *self.waits]).output()
-        keys = build.cast(checked, dtype)
+        checks = [self._check(run, run.layout.ids(wide)) for run in runs]
+        keys = build.concat([self._keys_of(run, run.layout.ids(wide)) for run in runs])
+        return build("Identity", keys, after=[*checks, *self.waits])
+
+    def _keys_of(self, run: _Run, ids: Tensor) -> Tensor:
+        build, tables = self.build, [table for table, _ in run.lists]
+        keys = build.cast(ids, self._dtype)
+
+        def per_id(values: list[int]) -> Tensor:
+            return run.layout.per_id(values, self._dtype)
+
         if any(table.modulus > 1 for table in tables):
-            modulus = self._per_id([table.modulus for table in tables], dtype)
+            modulus = per_id([table.modulus for table in tables])
             local = build("TruncateDiv", keys, modulus)
             part = build("Sub", keys, build("Mul", local, modulus))
-            stride = self._per_id([table.part_rows[0] for table in tables], dtype)
+            stride = per_id([table.part_rows[0] for table in tables])
             keys = build("AddV2", local, build("Mul", part, stride))
-        return build("AddV2", keys, self._per_id(self._bases[:-1], dtype))
+        return build("AddV2", keys, per_id([self._bases[table] for table in tables]))
 
-    def _check(self, ids: Tensor, dtype: Any) -> Node:
+    def _check(self, run: _Run, ids: Tensor) -> Node:
         """Raises InvalidArgument for a bad id, which would otherwise reach a neighbour's row."""
-        build = self.build
-        limit = self._per_id([sum(table.part_rows) for table in self.tables], dtype)
+        build, tables = self.build, [table for table, _ in run.lists]
+        limit = run.layout.per_id([sum(table.part_rows) for table in tables], ids.dtype)
         bad = build("LogicalOr", build("Less", ids, 0), build("GreaterEqual", ids, limit))
         found = build("Reshape", build("Where", bad), [-1])
-        ends = build("Cumsum", self._sizes(range(len(self._lists))), 0)
-        culprits = _search(build, build.cast(ends, tf.int64), found)
-        labels = [f"{table.name} of {sum(table.part_rows)} rows" for table, _ in self._lists]
-        data = ["ids out of range:", build.gather(ids, found), build.gather(labels, culprits)]
+        labels = [f"{table.name} of {sum(table.part_rows)} rows" for table in tables]
+        culprits = build.gather(labels, run.layout.owners(found))
+        data = ["ids out of range:", build.gather(ids, found), culprits]
         return build.node("Assert", build("Equal", build("Size", found), 0), data)
 
     # From keys to lanes
@@ -171,21 +178,20 @@ class Route:
         build = self.build
         spans = [
             (base + table.part_starts()[span.part] + span.start, span)
-            for table, base in zip(self.tables, self._bases, strict=False)
+            for table, base in self._bases.items()
             for span in table.spans
         ]
         lanes: dict[Hashable, dict[Slot, None]] = {}
         for _, span in spans:
-            lanes.setdefault((span.slot.dtype, span.slot.row, span.slot.device), {})[span.slot] = (
-                None
-            )
+            slot = span.slot
+            lanes.setdefault((slot.dtype, slot.row, slot.device), {})[slot] = None
         numbers = {slot: i for i, slot in enumerate(s for lane in lanes.values() for s in lane)}
         shifts = np.array([span.offset - start for start, span in spans])
 
         rows, self._order = keys, None
         if len(spans) > 1:
             starts = build.constant([start for start, _ in spans[1:]], keys.dtype)
-            span_of = _search(build, starts, keys)
+            span_of = search(build, starts, keys)
             if shifts.any():
                 rows = build(
                     "AddV2", keys, build.gather(build.constant(shifts, keys.dtype), span_of)
@@ -218,60 +224,78 @@ class Route:
     def _builder_on(self, device: Device) -> Builder:
         return Builder(self.build.graph, f"{self.build.scope}/serve", device, self.build.frame)
 
-    def _kinds(self) -> list[tuple[range, range, Tensor | None, Tensor]]:
-        """For each row shape: its lists of ids, its lanes, where in those each id is, and their
-        sizes."""
-        build, position = self.build, self._origin
+    def _kinds(
+        self, wanted: set[Kind]
+    ) -> Iterator[tuple[list[int], Tensor, list[tuple[_Run, Tensor | None]]]]:
+        """For each row shape: its lanes, their sizes, and its runs with where in those lanes each
+        id is."""
+        build, position, runs = self.build, self._origin, self._runs
         if self._order is not None:
             rank = build("InvertPermutation", self._order)
             position = rank if position is None else build.gather(rank, position)
-        lists = _runs([table.kind for table, _ in self._lists])
-        lanes = _runs([(lane.slots[0].dtype, lane.slots[0].row) for lane in self.lanes])
-        sizes = build.split(self._lane_sizes, [len(run) for run in lanes], len(lanes))
-        if len(lists) == 1 or position is None:
-            return [(lists[0], lanes[0], position, sizes[0])]
-        kind_of = np.repeat(range(len(lists)), [len(run) for run in lists])
-        totals = build("UnsortedSegmentSum", self._sizes(range(len(kind_of))), kind_of, len(lists))
-        starts = build("Cumsum", self._lane_sizes, 0, exclusive=True)
-        shares = build.split(position, totals, len(lists))
-        return [
-            (run, own, build("Sub", share, build.gather(starts, own.start)), size)
-            for run, own, share, size in zip(lists, lanes, shares, sizes, strict=True)
-        ]
+        shares: Sequence[Tensor | None] = [position]
+        if len(runs) > 1:
+            counts = build("Pack", [run.layout.count() for run in runs])
+            shares = build.split(position or build("Range", 0, self._count, 1), counts, len(runs))
+        lanes: dict[Hashable, list[int]] = {}
+        for number, lane in enumerate(self.lanes):
+            lanes.setdefault(lane.slots[0].kind, []).append(number)
+        all_sizes = build.split(self._lane_sizes, [len(own) for own in lanes.values()], len(lanes))
+        for (kind, own), sizes in zip(lanes.items(), all_sizes, strict=True):
+            if kind not in wanted:
+                continue
+            mine = [pair for pair in zip(runs, shares, strict=True) if pair[0].kind == kind]
+            if own[0]:
+                start = build("Sum", build("Slice", self._lane_sizes, [0], own[:1]), 0)
+                mine = [(run, build("Sub", share, start)) for run, share in mine]
+            yield own, sizes, mine
 
     # Moving rows
 
-    def stitch(self, replies: Sequence[Tensor]) -> dict[tuple[int, Tensor], Tensor]:
-        """From a reply for each lane, the rows for each table's (by `id`) each list of ids."""
-        found = {}
-        for lists, lanes, position, _ in self._kinds():
-            rows = self.build.concat([replies[lane] for lane in lanes])
-            rows = rows if position is None else self.build.gather(rows, position)
-            shares = self.build.split(rows, self._sizes(lists), len(lists))
-            for index, share in zip(lists, shares, strict=True):
-                table, ids = self._lists[index]
-                found[id(table), ids] = share
+    def stitch(self, replies: Sequence[Tensor]) -> dict[Listed, Tensor]:
+        """From a reply for each lane, the rows for each list of ids."""
+        found: dict[Listed, Tensor] = {}
+        for lanes, _, runs in self._kinds({table.kind for table in self.tables}):
+            reply = self.build.concat([replies[lane] for lane in lanes])
+            for run, position in runs:
+                rows = reply if position is None else self.build.gather(reply, position)
+                found.update(zip(run.lists, run.layout.split(rows, run.kind[1]), strict=True))
         return found
 
-    def scatter(self, values: Sequence[Tensor], after: Sequence[Node] = ()) -> list[Tensor]:
-        """From rows for each list of ids, those for each lane. Rows of one key are summed."""
-        build, shares = self.build, []
-        for lists, lanes, position, sizes in self._kinds():
-            rows = build.concat([values[index] for index in lists])
+    def scatter(
+        self, values: Mapping[Table, list[Tensor]], after: Sequence[Node] = ()
+    ) -> dict[Lane, Tensor]:
+        """From rows for each list of ids, those for its lanes. Rows of one key are summed."""
+        build, shares = self.build, dict[Lane, Tensor]()
+        # A table may have one list of ids twice, with other rows each time.
+        waiting: defaultdict[Listed, list[Tensor]] = defaultdict(list)
+        for table, own in values.items():
+            for ids, rows in zip(table.ids, own, strict=True):
+                waiting[table, ids].append(rows)
+        for lanes, sizes, runs in self._kinds({table.kind for table in values}):
+            row = runs[0][0].kind[1]
+            joined = [r.layout.join([waiting[x].pop(0) for x in r.lists], row) for r, _ in runs]
+            rows = build.concat(joined)
+            width = row[0] if self.dedup and len(row) == 1 else None
             if after:
                 rows = build("Identity", rows, after=after)
-            if position is not None:
-                rows = build("UnsortedSegmentSum", rows, position, build("Sum", sizes, 0))
-            shares += build.split(rows, sizes, len(lanes))
+            if positions := [position for _, position in runs if position]:
+                total = build("Sum", sizes, 0)
+                rows = _sum_by(build, rows, width, build.concat(positions), total)
+            served = [self.lanes[number] for number in lanes]
+            shares.update(zip(served, build.split(rows, sizes, len(lanes)), strict=True))
         return shares
 
 
-def _search(build: Builder, ends: Tensor, values: Tensor) -> Tensor:
-    """For each value, how many of the sorted `ends` are at or below it."""
-    as_rows = [build("Reshape", tensor, [1, -1]) for tensor in (ends, values)]
-    return build("Reshape", build("UpperBound", *as_rows), [-1])
-
-
-def _runs(items: Sequence[Any]) -> list[range]:
-    ends = list(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(items)))
-    return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
+def _sum_by(build: Builder, rows: Tensor, width: int | None, to: Tensor, count: Tensor) -> Tensor:
+    """For narrow rows, a product with a sparse matrix of ones takes a fifth of the time that
+    UnsortedSegmentSum does."""
+    if rows.dtype not in (tf.float32, tf.float64) or width is None or width >= _NARROW:
+        return build("UnsortedSegmentSum", rows, to, count)
+    size = build("Size", to, out_type=tf.int64)
+    # Each place is a pair of int32s, which as one int64 need no slow interleaving.
+    columns = build("Range", 0, build("Mul", size, 1 << 32), 1 << 32)
+    places = build("Bitcast", build("AddV2", build.cast(to, tf.int64), columns), type=tf.int32)
+    ones = build("Fill", build("Shape", to), build.constant(1, rows.dtype))
+    shape = build("Pack", [build.cast(count, tf.int64), size])
+    return build("SparseTensorDenseMatMul", places, ones, shape, rows)

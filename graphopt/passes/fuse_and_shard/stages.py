@@ -22,6 +22,7 @@ class Stage:
     context: Context
     needed_by: frozenset[Node]
     units: list[Unit] = field(default_factory=list)
+    blocks: list[list[Unit]] = field(default_factory=list)  # lookups that are laid side by side
 
     @property
     def waits(self) -> list[Node]:

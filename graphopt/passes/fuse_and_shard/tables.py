@@ -1,8 +1,7 @@
 """Rewrites each stage of lookups or updates onto one route."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -14,7 +13,7 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
 from graphopt.graph.shapes import constant, shapes, static, variable_of
 from graphopt.passes.fuse_and_shard.relayout import Relayout
-from graphopt.passes.fuse_and_shard.routing import Route, Slot, Span, Table
+from graphopt.passes.fuse_and_shard.routing import Listed, Route, Slot, Span, Table
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Part, Unit
 from graphopt.report import PassReport
@@ -50,7 +49,7 @@ class TableRewriter:
     def __init__(self, graph: Graph, relayout: Relayout, report: PassReport) -> None:
         self._graph, self._relayout, self._report = graph, relayout, report
         self._where, self._shapes = placement(graph), shapes(graph)
-        self._routes: dict[Hashable, tuple[Route, Stage, dict[Any, Table]]] = {}
+        self._routed: dict[Hashable, tuple[Route, Stage, Table]] = {}  # each lookup, by `_use`
         self._results: dict[Node, Node] = {}
         self._signals: dict[Node, list[Node]] = {}  # new nodes that stand for an old one's control
         self._replaced: list[Node] = []
@@ -86,10 +85,12 @@ class TableRewriter:
         rows = tuple(part.shape[0] for part in units[0].parts)
         return Table(name, units[0].layout, rows, tuple(spans), ids)
 
-    def _route(self, stage: Stage, tables: list[Table]) -> Route:
+    def _route(
+        self, stage: Stage, tables: list[Table], blocks: Sequence[list[Listed]] = ()
+    ) -> Route:
         scope = self._graph.fresh_scope("graphopt/route")
         build = Builder(self._graph, scope, stage.home, stage.context.frame)
-        return Route(build, tables, stage.dedup, stage.waits)
+        return Route(build, tables, stage.dedup, stage.waits, blocks)
 
     def _copy_body(
         self, part: Part, slot: Slot, there: Builder, changes: dict[Tensor, Tensor]
@@ -124,11 +125,17 @@ class TableRewriter:
             # In its update's order, the route can serve the update too.
             ids = wanted if Counter(wanted) == Counter(ids) else list(dict.fromkeys(ids))
             tables.append(self._table(units, ids, number))
-        route = self._route(stage, tables)
-        firsts = [units[0] for units in groups]
-        looked_up = {(_identity(u), tuple(t.ids)): t for u, t in zip(firsts, tables, strict=True)}
-        if len(looked_up) == len(tables):
-            self._routes[_signature(stage, firsts, tables)] = (route, stage, looked_up)
+        listed = {u: (t, u.ids[0]) for units, t in zip(groups, tables, strict=True) for u in units}
+        # A list that is wanted twice cannot lie in two places.
+        wanted_once = Counter([*listed.values(), *((t, ids) for t in tables for ids in t.ids)])
+        blocks = [[listed[unit] for unit in block] for block in stage.blocks]
+        blocks = [block for block in blocks if all(wanted_once[each] == 2 for each in block)]
+        route = self._route(stage, tables, blocks)
+        uses = [_use(stage, units[0], t) for units, t in zip(groups, tables, strict=True)]
+        if len(set(uses)) == len(tables):
+            self._routed.update(
+                (use, (route, stage, t)) for use, t in zip(uses, tables, strict=True)
+            )
 
         parts_of: dict[Slot, list[Part]] = {}
         for units, table in zip(groups, tables, strict=True):
@@ -147,9 +154,8 @@ class TableRewriter:
             replies.append(lane.there.concat(rows))
             lane.reply = replies[-1].node
         stitched = route.stitch(replies)
-        for units, table in zip(groups, tables, strict=True):
-            for unit in units:
-                self._deliver(unit, stage, route, stitched[id(table), unit.ids[0]])
+        for unit, own in listed.items():
+            self._deliver(unit, stage, route, stitched[own])
 
     def _deliver(self, unit: Unit, stage: Stage, route: Route, rows: Tensor) -> None:
         assert unit.output is not None
@@ -158,7 +164,10 @@ class TableRewriter:
         if self._shapes.rank(ids) == 1:
             result = build.node("Identity", rows, after=after, fresh=True)
         else:
-            dims = static(self._shapes.of(ids))
+            known = self._shapes.of(ids)
+            dims = static(known)
+            if dims is None and known and (inner := static(known[1:])) and all(inner):
+                dims = (-1, *inner)
             shape = build.concat([build("Shape", ids), row]) if dims is None else [*dims, *row]
             result = build.node("Reshape", rows, shape, after=after, fresh=True)
         self._finish(unit, result)
@@ -173,12 +182,13 @@ class TableRewriter:
     def _pool(self, stage: Stage) -> None:
         """Each variable sums its own share, and the partial sums are added."""
         (unit,) = stage.units
-        route, part = self._route(stage, [self._table([unit], unit.ids, 0)]), unit.parts[0]
-        shares = {tensor: route.scatter([tensor]) for (tensor,) in unit.rows.values()}
+        table, part = self._table([unit], unit.ids, 0), unit.parts[0]
+        route = self._route(stage, [table])
+        shares = {tensor: route.scatter({table: [tensor]}) for (tensor,) in unit.rows.values()}
         partial = []
-        for number, lane in enumerate(route.lanes):
+        for lane in route.lanes:
             for index, slot in enumerate(lane.slots):
-                changes = {old: lane.spread(new[number])[index] for old, new in shares.items()}
+                changes = {old: lane.spread(new[lane])[index] for old, new in shares.items()}
                 changes[part.ids] = lane.ids(part.ids.dtype)[index]
                 partial.append(self._copy_body(part, slot, lane.there, changes).output())
         self._finish(unit, route.build.node("AddN", partial, fresh=True))
@@ -186,23 +196,16 @@ class TableRewriter:
     def _update(self, stage: Stage) -> None:
         units = stage.units
         tables = [self._table([unit], unit.ids, number) for number, unit in enumerate(units)]
-        route, earlier, looked_up = self._routes.get(_signature(stage, units, tables), (None,) * 3)
-        # The lookups' route has the ids where they are needed already, if using it runs no more.
-        if route and earlier and looked_up and stage.needed_by <= earlier.needed_by:
-            tables = [looked_up[_identity(unit), tuple(unit.ids)] for unit in units]
-        else:
-            route = self._route(stage, tables)
+        route, tables = self._lookups_route(stage, tables) or (self._route(stage, tables), tables)
         pairs = list(zip(tables, units, strict=True))
         after = [node for node in stage.waits if node not in route.waits]
-        unit_of = {id(table): unit for table, unit in pairs}
-        values = [
-            self._as_rows(route.build, tensor, table.kind[1])
-            for table in route.tables
-            for tensors in unit_of[id(table)].rows.values()
-            for tensor in tensors
-        ]
+        values = {
+            table: [self._as_rows(route.build, tensor, table.kind[1]) for tensor in tensors]
+            for table, unit in pairs
+            for tensors in unit.rows.values()
+        }
         part_of = {s.slot: unit.parts[s.part] for table, unit in pairs for s in table.spans}
-        for lane, share in zip(route.lanes, route.scatter(values, after), strict=True):
+        for lane, share in route.scatter(values, after).items():
             if lane.reply:  # the lookups go first, even if the gradient does not depend on them
                 share = lane.there("Identity", share, after=[lane.reply])
             for index, (slot, rows) in enumerate(zip(lane.slots, lane.spread(share), strict=True)):
@@ -220,6 +223,18 @@ class TableRewriter:
                 replaced = part.match.nodes if part.rule.yields else part.body
                 self._replaced += [node for node in replaced if node is not part.anchor]
                 self._replaced += [part.anchor] if part.rule.yields else []
+
+    def _lookups_route(self, stage: Stage, tables: list[Table]) -> tuple[Route, list[Table]] | None:
+        """It has the ids where they are needed already. It can serve if using it runs no more, and
+        if the stage updates every table of the lanes that it uses."""
+        uses = [_use(stage, unit, table) for unit, table in zip(stage.units, tables, strict=True)]
+        found = [self._routed[use] for use in dict.fromkeys(uses) if use in self._routed]
+        if len(found) < len(tables) or len({route for route, _, _ in found}) > 1:
+            return None
+        (route, earlier, _), own = found[0], [table for _, _, table in found]
+        kinds = {table.kind for table in own}
+        whole_lanes = len(own) == sum(table.kind in kinds for table in route.tables)
+        return (route, own) if whole_lanes and stage.needed_by <= earlier.needed_by else None
 
     def _feed(self, part: Part, changes: dict[Tensor, Tensor]) -> None:
         """The update stays as it is, and takes its ids and gradients from the route."""
@@ -247,7 +262,6 @@ def _identity(unit: Unit) -> Hashable:
     return tuple(part.store for part in unit.parts), unit.layout
 
 
-def _signature(stage: Stage, units: list[Unit], tables: list[Table]) -> Hashable:
-    """Equal for two stages that can share a route."""
-    routed = Counter((_identity(u), tuple(t.ids)) for u, t in zip(units, tables, strict=True))
-    return stage.dedup, stage.home, stage.context, frozenset(routed.items())
+def _use(stage: Stage, unit: Unit, table: Table) -> Hashable:
+    """Equal for a lookup and an update that can share a route."""
+    return stage.dedup, stage.home, stage.context, _identity(unit), tuple(table.ids)

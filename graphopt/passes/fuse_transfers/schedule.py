@@ -59,12 +59,16 @@ class Schedule:
             self._latest[event] = due - duration
 
     def may_be_overwritten(self, tensor: Tensor) -> bool:
-        """Whether a ref variable's write can start before a reader elsewhere has answered."""
+        """Whether a ref variable's write can start before a reader elsewhere has answered.
+
+        Its initializer does not count: no read that runs with it can rely on either value.
+        """
         variable = variable_of(tensor)
         if variable is None or variable.op not in ops.REF_VARIABLES:
             return False
         answered = self._earliest[tensor.node] + 2 * TRANSFER_US
         writers = (user for user in self._graph.users(variable) if ops.has_effect(user.op))
+        writers = (user for user in writers if user.name != f"{variable.name}/Assign")
         return any(self._earliest.get(writer, answered) < answered for writer in writers)
 
     def groups(
