@@ -10,8 +10,17 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from graphopt.config.passes import OptimizerConfig
 from graphopt.errors import ConfigError, GraphError
 from graphopt.formats.function import Argument, Body, colocate_with_resources
+from graphopt.formats.hoisting import hoist_reads
 from graphopt.formats.inlining import MAX_DEPTH, inline_calls
-from graphopt.formats.library import BRANCHES, DATASET_LOOP, FUNCTIONAL, LOOPS, Library, references
+from graphopt.formats.library import (
+    BRANCHES,
+    DATASET_LOOP,
+    FUNCTIONAL,
+    LOOPS,
+    Library,
+    passed_through,
+    references,
+)
 from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
@@ -104,6 +113,8 @@ class Rewriter:
     def _inlined_graph(self, graph: Graph, inlined: list[str]) -> Report:
         check(graph)
         stage = PassReport(STAGE)
+        if "push_down" in dict(self._config.enabled_passes()):
+            hoist_reads(graph, self._library, stage)
         inner = self._functions_in(graph, step_nodes(graph), stage)
         report = _combined(self._passes(graph), stage, inner)
         if report.changed and inlined:
@@ -139,9 +150,7 @@ class Rewriter:
                     stage.rewrote("rewritten function", node.name, reference.name)
                     reference.name = name
                     changed.append(node.proto)
-        known = {function.signature.name for function in graph.shell.library.function}
-        added = (f for f in self._library.used_by(changed) if f.signature.name not in known)
-        graph.shell.library.function.extend(added)
+        self._library.supply(graph, changed)
         return reports
 
     def _arguments(self, graph: Graph, node: Node) -> list[Argument]:
@@ -150,7 +159,7 @@ class Rewriter:
         if node.op not in LOOPS:
             return known
         # Of a value that the loop changes, only the rank holds for every iteration.
-        kept = _passed_through(self._library[node.attr("body").func.name])
+        kept = passed_through(self._library[node.attr("body").func.name])
         return [
             argument if port in kept else Argument(_rank_only(shapes(graph).of(node.output(port))))
             for port, argument in enumerate(known)
@@ -202,20 +211,6 @@ def _describe(graph: Graph, tensor: Tensor) -> Argument:
         return Argument(device=device)
     name = variable.attr("shared_name").s.decode(errors="replace") or variable.name
     return Argument(shapes(graph).stored(tensor), device, variable.attr("dtype").type, name)
-
-
-def _passed_through(body: Any) -> set[int]:
-    """The positions at which a loop's body returns its own argument."""
-    copies = {f"{n.name}:output:0": n.input[0] for n in body.node_def if n.op == "Identity"}
-    kept = set()
-    pairs = zip(body.signature.input_arg, body.signature.output_arg, strict=False)
-    for position, (argument, result) in enumerate(pairs):
-        source = body.ret.get(result.name)
-        for _ in range(MAX_DEPTH):
-            source = copies.get(source, source)
-        if source == argument.name:
-            kept.add(position)
-    return kept
 
 
 def _rank_only(shape: Any) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -41,6 +42,12 @@ class Library(dict[str, Any]):
                         pending.append(self[name].node_def)
         return [found[name] for name in sorted(found)]
 
+    def supply(self, graph: Graph, node_defs: Iterable[Any]) -> None:
+        """Adds the functions that these nodes need to the graph's own library."""
+        own = graph.shell.library.function
+        known = {function.signature.name for function in own}
+        own.extend(f for f in self.used_by(node_defs) if f.signature.name not in known)
+
     def why_whole(self, node: Node) -> str | None:
         """Why the functions of a call, a loop or a branch must stay as they are, if they must."""
         if node.op == DATASET_LOOP:
@@ -58,6 +65,22 @@ class Library(dict[str, Any]):
         if not _is_set(node.proto.attr, ["_lower_using_switch_merge"]):
             return "TensorFlow runs all of it on one device"
         return None
+
+
+def passed_through(body: Any) -> set[int]:
+    """The positions at which a loop's body returns its own argument."""
+    copies = {f"{n.name}:output:0": n.input[0] for n in body.node_def if n.op == "Identity"}
+    kept = set()
+    pairs = zip(body.signature.input_arg, body.signature.output_arg, strict=False)
+    for position, (argument, result) in enumerate(pairs):
+        source = body.ret.get(result.name)
+        for _ in range(len(copies)):
+            if source not in copies:
+                break
+            source = copies[source]
+        if source == argument.name:
+            kept.add(position)
+    return kept
 
 
 def references(proto: Any) -> list[Any]:

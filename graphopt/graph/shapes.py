@@ -5,7 +5,7 @@ those at run time.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -182,6 +182,16 @@ def variable_of(tensor: Tensor) -> Node | None:
     while tensor.node.op in _FORWARDING:
         tensor = tensor.node.inputs[0]
     return tensor.node if tensor.node.op in ops.VARIABLES else None
+
+
+def storage_of(handle: Tensor) -> Hashable:
+    """Equal for the handles of one variable, even if they come from different nodes."""
+    while handle.is_ref and handle.node.inputs:  # an op on a ref passes it on
+        handle = handle.node.inputs[0]
+    variable = variable_of(handle)
+    if variable is None:
+        return handle
+    return variable.attr("container").s, variable.attr("shared_name").s or variable.name.encode()
 
 
 _FORWARDING = ops.ENTER | ops.SWITCH | {"Identity", "RefIdentity"}

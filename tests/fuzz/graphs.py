@@ -23,7 +23,8 @@ DTYPES += [tf.float32, tf.int16, tf.complex64]
 
 PURE = ["fan", "fan", "fan", "reshape", "combine", "constant", "colocate", "wait"]
 GENERAL = [*PURE, "fan", "read", "write", "write", "branch", "loop", "call", "noise", "feed"]
-SPARSE = ["lookup", "lookup", "lookup", "train", "train", "scatter"]
+GENERAL += ["recur"]
+SPARSE = ["lookup", "lookup", "lookup", "features", "train", "train", "scatter"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,6 +233,18 @@ class Maker:
             turns = tf.size(self.pick().tensor) % 3
         self._nest(lambda: tf.while_loop(lambda turn, _: turn < turns, body, [0, 0.5])[1])
 
+    def recur(self):
+        """A loop that only reads its weights, as a recurrent layer does."""
+        self._new_state(resource=True)
+        weights = [s.parts[0] for s in self.variables[-2:] if hasattr(s.parts[0], "handle")]
+
+        def body(turn, carried):
+            return turn + 1, tf.sin(carried * tf.add_n([w.read_value() for w in weights]))
+
+        with self.place():
+            turns, start = tf.size(self.pick().tensor) % 3, tf.fill([2], digest(self.pick().tensor))
+        self._nest(lambda: tf.while_loop(lambda turn, _: turn < turns, body, [0, start])[1])
+
     def call(self):
         def body(argument):
             return self._body(argument)
@@ -292,6 +305,16 @@ class Maker:
             table.read.append(result)
             self.embedded.append((table, result))
             self.pool.append(Value(result, exact=False))
+
+    def features(self):
+        """A lookup for each of several features, with the rows laid side by side."""
+        self.tables += (tables := [State(t) for t in lookups.alike_tables(self)])
+        with v1.device(WORKER):
+            columns, joined = lookups.side_by_side(self, [table.parts for table in tables])
+        for table in tables:
+            table.read.append(joined)
+            self.embedded.append((table, joined))
+        self.pool += [Value(self.choose(joined, joined, columns[1]), False), Value(joined, False)]
 
     def train(self):
         if not self.embedded:

@@ -14,9 +14,9 @@ OPTIMIZERS = [
 ]
 
 
-def new_table(maker):
+def new_table(maker, shape=None):
     """Its parts. Large ones are worth a gather on the ps, and wide ones pooling there."""
-    rows, width = maker.choose((7, 2), (7, 2), (10, 2), (11, 3), (3000, 2), (900, 64))
+    rows, width = shape or maker.choose((7, 2), (7, 2), (10, 2), (11, 3), (3000, 2), (900, 64))
     count, first = maker.choose(1, 1, 2, 3), maker.choose(0, 1, 2)
     resource = maker.choose(True, True, False)
     dtype = maker.choose(*[tf.float32] * 7, tf.float64)
@@ -43,6 +43,28 @@ def new_table(maker):
         maker.variable(part, resource, f"/job:ps/task:{(first + index) % 3}")
         for index, part in enumerate(parts)
     ]
+
+
+def alike_tables(maker):
+    return [new_table(maker, (maker.choose(7, 11), 2)) for _ in range(maker.choose(1, 2, 3))]
+
+
+def side_by_side(maker, tables):
+    """The columns, and their join. Past 16 columns, TensorFlow writes another gradient."""
+    count, keepdims = maker.choose(4, 4, 5, 17), maker.choose(False, False, True)
+    grid = tf.gather(maker.ids, [n % 3 for n in range(count)], axis=1)
+    lists = tf.split(grid, count, axis=1) if keepdims else tf.unstack(grid, axis=1)
+    columns = [
+        tf.cast(v1.nn.embedding_lookup(tables[n % len(tables)], ids), tf.float32)
+        for n, ids in enumerate(maker.choose(lists, lists[::-1], [lists[0], *lists[:-1]]))
+    ]
+    if keepdims and maker.choose(True, False):
+        columns = [tf.reshape(column, [-1, 2]) for column in columns]
+    dense = tf.cast(
+        maker.ids[:, None, :2] if len(columns[0].shape) == 3 else maker.ids[:, :2], "float"
+    )
+    parts = maker.choose(columns, [*columns, dense], [dense, *columns])
+    return columns, maker.choose(tf.concat, tf.concat, tf.stack)(parts, maker.choose(1, 1, -1))
 
 
 def look_up(maker, parts):

@@ -21,6 +21,7 @@ from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.report import PassReport
 
 _FEWEST_COLUMNS = 4
+_CUTS = ("SplitV", "Unpack")
 
 
 class Column(NamedTuple):
@@ -94,7 +95,7 @@ def rejoin(graph: Graph, report: PassReport) -> None:
     graph.replace(swaps)
     retire(graph, [node for node in bypassed if node in graph], orphans)
     # A gradient waits for its whole split, which would keep that running.
-    idle = [n for n in dict.fromkeys(bypassed) if n in graph and n.op == "SplitV"]
+    idle = [n for n in dict.fromkeys(bypassed) if n in graph and n.op in _CUTS]
     idle = [n for n in idle if not any(graph.consumers(output) for output in n.outputs)]
     graph.redirect({}, {node: list(node.sources()) for node in idle})
     retire(graph, idle)
@@ -158,7 +159,7 @@ def _cut_of(graph: Graph, index: int, column: Column | None) -> tuple[Node, int]
     """Equal for neighbouring columns that were neighbours in the same cut."""
     if column is None or (cut := column.origin.node) in graph.pinned:
         return None
-    return (cut, column.origin.port - index) if cut.op in ("SplitV", "Unpack") else None
+    return (cut, column.origin.port - index) if cut.op in _CUTS else None
 
 
 def _piece(build: Builder, cut: Node, columns: list[Column]) -> Tensor | None:

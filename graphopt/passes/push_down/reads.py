@@ -18,7 +18,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
 from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes, static, variable_of
+from graphopt.graph.shapes import shapes, static, storage_of
 from graphopt.passes.push_down.rows import SPARSE_POOL, Builders, Refused, flat, picks_rows
 from graphopt.report import PassReport
 
@@ -49,16 +49,17 @@ def gather_on_ps(graph: Graph, report: PassReport) -> None:
     reads = list(_remote_reads(graph))
     if not reads:
         return
-    order, builders, accepted = _Order(graph, reads), Builders(graph), []
-    for read in reads:
+    order, builders, accepted = _Order(graph, reads), Builders(graph), list[_Read]()
+    # The largest first: once some rows are fetched, a small table's join them for nothing.
+    for read in sorted(reads, key=lambda read: -shapes(graph).estimated_bytes(read.node.output())):
         try:
-            _plan(graph, read, order)
+            _plan(graph, read, order, has_company=bool(accepted) and accepted[0].direct)
             accepted.append(read)
         except Refused as reason:
             for alias in read.aliases:
                 if any(user.inputs[0].node is alias for user in read.gathers):
                     report.skip(alias.output().name, str(reason))
-    for read in accepted:
+    for read in filter(set(accepted).__contains__, reads):
         how = "from the variable" if read.direct else "from its read"
         for gather in read.gathers:
             report.rewrote("gather on the ps", gather.name, how)
@@ -97,7 +98,7 @@ class _Order:
         for node in graph:
             for tensor in node.inputs if ops.has_effect(node.op) else ():
                 if tensor.is_handle:
-                    self._writes[_storage(tensor)].append(node)
+                    self._writes[storage_of(tensor)].append(node)
         marked = dict.fromkeys(
             node
             for read in reads
@@ -124,7 +125,7 @@ class _Order:
 
     def writes(self, read: _Read) -> list[Node]:
         return self._writes[
-            _storage(read.node.inputs[0] if read.node.inputs else read.node.output())
+            storage_of(read.node.inputs[0] if read.node.inputs else read.node.output())
         ]
 
     def after_read(self, read: _Read) -> list[Node]:
@@ -148,21 +149,11 @@ class _Order:
         return True
 
 
-def _storage(handle: Tensor) -> Hashable:
-    """Equal for the handles of one variable, even if they come from different nodes."""
-    while handle.is_ref and handle.node.inputs:  # an op on a ref passes it on
-        handle = handle.node.inputs[0]
-    variable = variable_of(handle)
-    if variable is None:
-        return handle
-    return variable.attr("container").s, variable.attr("shared_name").s or variable.name.encode()
-
-
 def _waiters(graph: Graph, read: _Read) -> list[Node]:
     return [user for alias in read.aliases for user in graph.users(alias) if alias in user.controls]
 
 
-def _plan(graph: Graph, read: _Read, order: _Order) -> None:
+def _plan(graph: Graph, read: _Read, order: _Order, has_company: bool) -> None:
     known, context, needed = shapes(graph), frames(graph), needs(graph)
     table = read.node.output()
     gathers = [gather for gather in read.gathers if gather in step_nodes(graph)]
@@ -177,9 +168,10 @@ def _plan(graph: Graph, read: _Read, order: _Order) -> None:
     plain = all(_takes_ids(graph, gather) for gather in read.gathers)
     picked = sum(known.estimated_bytes(gather.output()) for gather in gathers)
     if known.size(table) is not None and picked >= known.estimated_bytes(table):
-        if known.estimated_bytes(table) <= _SMALL_TABLE_BYTES or not plain:
+        is_small = known.estimated_bytes(table) <= _SMALL_TABLE_BYTES
+        if not plain or (is_small and not (has_company and picked <= _SMALL_TABLE_BYTES)):
             raise Refused("the table is smaller than the rows taken from it")
-        read.dedup = True
+        read.dedup = not is_small
 
     late = order.can_read_late(read)
     if not late and not read.is_resource:

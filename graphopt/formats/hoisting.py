@@ -1,0 +1,159 @@
+"""Reads a remote variable once before a loop that only reads it, instead of in every iteration."""
+
+from typing import Any
+
+import networkx as nx
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from graphopt.formats.library import LOOPS, Library, passed_through
+from graphopt.graph import ops
+from graphopt.graph.builder import Builder
+from graphopt.graph.effects import step_nodes
+from graphopt.graph.frames import TOP, frames
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node, Tensor, input_args
+from graphopt.graph.order import ancestors
+from graphopt.graph.placement import placement
+from graphopt.graph.shapes import Shapes, shapes, storage_of
+from graphopt.report import PassReport
+
+_RESOURCE = tf.resource.as_datatype_enum
+
+
+def hoist_reads(graph: Graph, library: Library, report: PassReport) -> None:
+    step = step_nodes(graph)
+    for loop in [node for node in graph if node.op in LOOPS and node in step]:
+        if loop in graph.pinned or library.why_whole(loop) or frames(graph).of(loop) != TOP:
+            continue
+        functions = [library[loop.attr(key).func.name] for key in ("body", "cond")]
+        if any(_may_write(proto) for function in functions for proto in function.node_def):
+            continue
+        if ports := _invariant_ports(graph, loop, *functions):
+            report.rewrote("hoisted read", loop.name, f"{len(ports)} variables")
+            _hoist(graph, library, loop, ports)
+
+
+def _may_write(proto: Any) -> bool:
+    takes_resource = any(arg.type == _RESOURCE for arg in input_args(proto.op))
+    return ops.may_block(proto.op) or (takes_resource and ops.has_effect(proto.op))
+
+
+def _invariant_ports(graph: Graph, loop: Node, body: Any, cond: Any) -> list[int]:
+    flow, where = _data_flow(body), placement(graph)
+    protos = {proto.name: proto for proto in body.node_def}
+    names = [arg.name for arg in body.signature.input_arg]
+    tested = {name for proto in cond.node_def for name in proto.input} | set(cond.ret.values())
+    deciding = {names[i] for i, arg in enumerate(cond.signature.input_arg) if arg.name in tested}
+    # A write that only one input waits for could be overtaken. The read keeps the control inputs.
+    earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
+    written = {
+        storage_of(tensor)
+        for node in earlier
+        for tensor in node.inputs
+        if tensor.dtype == tf.resource and ops.has_effect(node.op)
+    }
+
+    def is_invariant(port: int) -> bool:
+        handle, aliases = loop.inputs[port], _aliases(body, port)
+        if handle.node.op != "VarHandleOp" or where.host(handle.node) == where.host(loop):
+            return False
+        if storage_of(handle) in written or any(_is_untraced(each) for each in written):
+            return False
+        reads = {user for alias in aliases for user in flow.successors(alias)} - aliases
+        if any(name not in protos or protos[name].op != "ReadVariableOp" for name in reads):
+            return False
+        # push_down does better for a table, and a loop that waits for a change must see it.
+        uses = {protos[u].op for read in reads for u in flow.successors(read) if u in protos}
+        reached = nx.descendants(flow, names[port]) | {names[port]}
+        return not any("Gather" in op for op in uses) and reached.isdisjoint(deciding)
+
+    return [port for port in sorted(passed_through(body)) if is_invariant(port)]
+
+
+def _is_untraced(storage: object) -> bool:
+    """A handle that may be any variable's."""
+    return isinstance(storage, Tensor) and bool(storage.node.inputs)
+
+
+def _data_flow(body: Any) -> "nx.DiGraph[str]":
+    """Between the names of nodes and arguments, and on into the next iteration."""
+    flow: nx.DiGraph[str] = nx.DiGraph()
+    for proto in body.node_def:
+        flow.add_edges_from((_node_of(name), proto.name) for name in proto.input if name[0] != "^")
+    for argument, result in zip(body.signature.input_arg, body.signature.output_arg, strict=True):
+        flow.add_edge(_node_of(body.ret[result.name]), argument.name)
+    return flow
+
+
+def _node_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def _aliases(function: Any, port: int) -> set[str]:
+    """An argument, and the Identities that pass it on."""
+    found = {function.signature.input_arg[port].name}
+    copies = {p.name: _node_of(p.input[0]) for p in function.node_def if p.op == "Identity"}
+    while more := {name for name, source in copies.items() if source in found} - found:
+        found |= more
+    return found
+
+
+def _hoist(graph: Graph, library: Library, loop: Node, ports: list[int]) -> None:
+    where, proto, inputs = placement(graph), NodeDef(), list(loop.inputs)
+    proto.CopyFrom(loop.proto)
+    dtypes = {port: inputs[port].node.attr("dtype").type for port in ports}
+    for port, dtype in dtypes.items():
+        handle = inputs[port]
+        there = Builder(graph, f"{loop.name}/hoisted", where[handle.node])
+        inputs[port] = there("ReadVariableOp", handle, dtype=dtype, after=loop.controls)
+        proto.attr["T"].list.type[port] = dtype
+        if hints := proto.attr["output_shapes"].list.shape:
+            hints[port].CopyFrom(tf.TensorShape(shapes(graph).stored(handle)).as_proto())
+    for key in ("body", "cond"):
+        function = _taking_values(library[proto.attr[key].func.name], dtypes, key == "body")
+        proto.attr[key].func.name = library.add(function)
+    proto.ClearField("experimental_type")
+    for stale in ("_output_shapes", "_read_only_resource_inputs", "_handle_dtypes"):
+        proto.attr.pop(stale, None)
+    library.supply(graph, [proto])
+
+    # Whatever follows the loop followed its reads. The name is new, as some outputs are.
+    new = graph.add(proto, inputs, [*loop.controls, *(inputs[port].node for port in ports)])
+    graph.tie(new, loop.ties)
+    for user in graph.users(loop):
+        if any(loop.output(port) in user.inputs for port in ports):
+            graph.rewire(user, controls=[*user.controls, new])
+    results = [
+        loop.inputs[port] if port in dtypes else new.output(port) for port in range(len(inputs))
+    ]
+    graph.redirect(dict(zip(loop.outputs, results, strict=True)), {loop: [new]})
+    graph.remove(loop)
+    graph.facts.pop(Shapes, None)  # a stand-in would not say what a tensor list holds
+
+
+def _taking_values(original: Any, dtypes: dict[int, int], returns_them: bool) -> Any:
+    function = FunctionDef()
+    function.CopyFrom(original)
+    signature, renamed = function.signature, {}
+    for port, dtype in dtypes.items():
+        for arg in (signature.input_arg[port], *signature.output_arg[port : port + returns_them]):
+            arg.type = dtype
+            arg.ClearField("handle_data")
+            arg.ClearField("experimental_full_type")
+        function.arg_attr.pop(port, None)
+        function.resource_arg_unique_id.pop(port, None)
+        aliases = _aliases(function, port)
+        for proto in function.node_def:
+            if proto.input and _node_of(proto.input[0]) in aliases:
+                renamed[f"{proto.name}:value:0"] = f"{proto.name}:output:0"
+                proto.op, proto.device = "Identity", ""
+                proto.ClearField("experimental_type")
+                proto.attr.clear()
+                proto.attr["T"].type = dtype
+    function.attr.pop("_input_shapes", None)
+    for proto in function.node_def:
+        proto.input[:] = [renamed.get(name, name) for name in proto.input]
+    function.ret.update({key: renamed.get(name, name) for key, name in function.ret.items()})
+    return function

@@ -1,0 +1,57 @@
+"""Variables that a loop only reads."""
+
+import pytest
+import tensorflow as tf
+
+from tests.harness import model, v1
+
+
+def hoisted(both):
+    return [each.detail for each in both.rewrites("functions") if each.kind == "hoisted read"]
+
+
+def recur(step, start, goes_on=lambda turn, _: turn < 5):
+    return tf.while_loop(goes_on, lambda turn, x: (turn + 1, step(x)), [0, start])[1]
+
+
+@pytest.mark.parametrize("grappler", [True, False])
+def test_a_recurrent_layer_reads_its_weights_once(compare, grappler):
+    with model(2) as graph:
+        x, turns = v1.placeholder(tf.float32, [None, 3]), v1.placeholder(tf.int32, [])
+        kernel, bias = v1.get_variable("kernel", [3, 3]), v1.get_variable("bias", [3])
+        last = recur(lambda h: tf.tanh(h @ kernel + bias), x, lambda turn, _: turn < turns)
+        loss = tf.nn.l2_loss(last)
+        train = v1.train.MomentumOptimizer(0.1, 0.9).minimize(loss)
+    with compare(graph, [train, loss], grappler=grappler) as both:
+        for count in (4, 0, 1):
+            both.run({x: [[1, 2, 3]], turns: count})
+        assert hoisted(both)[0] == "2 variables"
+        few, many = (both.transfers({x: [[1, 2, 3]], turns: count}) for count in (1, 9))
+        assert not [each for each in many[1] if "/body/" in each.tensor]
+        assert len(few[1]) == len(many[1]) < len(many[0])
+
+
+def written_inside(weight):
+    return recur(lambda x: x + weight.assign_add(1.0), 0.0)
+
+
+def written_on_the_way_in(weight):
+    def step(x):
+        with tf.control_dependencies([x]):
+            return x + weight.read_value()
+
+    return recur(step, weight.assign_add(1.0) * 2)
+
+
+def waited_for(weight):
+    return recur(lambda x: x + weight + 2, 0.0, lambda _, x: x < 9)
+
+
+@pytest.mark.parametrize("form", [written_inside, written_on_the_way_in, waited_for])
+def test_a_read_that_could_see_a_change_stays_in_its_loop(compare, form):
+    with model(1) as graph:
+        result = tf.identity(form(v1.get_variable("weight", initializer=1.0)))
+    with compare(graph, [result]) as both:
+        assert not hoisted(both)
+        if form is not written_inside:  # whose iterations overlap
+            both.run()
