@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.harness import model, v1
+from tests.harness import model, ps, v1
 from tests.passes.test_embeddings import count, fit, table
 
 JOINS = {
@@ -110,3 +110,78 @@ def test_two_optimizers_share_the_lookups_route(compare):
     with compare(graph, [train, loss]) as both:
         both.run({ids: [3, 10, 3]})
         assert count(both, "Unique") == 1
+
+
+def beside_lookups(ids):
+    """The pass looks at joins only in a graph whose lookups it rewrites."""
+    return tf.add_n(lookups([ids, ids]))
+
+
+def waiting_join(x, tick):
+    columns = tf.split(x, [1] * 6, 1)
+    with tf.control_dependencies([tick]):  # which lands on the axis alone
+        return [tf.concat(columns, 1)]
+
+
+def waiting_shape(x, tick):
+    columns = tf.unstack(x, axis=1)
+    with tf.control_dependencies([tick]):
+        shape = tf.constant([-1, 1]) + 0
+    return [tf.concat([tf.reshape(column, shape) for column in columns], 1)]
+
+
+def waiting_cut(x, tick):
+    sizes, axis = tf.constant([1] * 6), tf.constant(1)
+    with tf.control_dependencies([tick]):
+        lone, *columns = tf.split(x, sizes, axis)
+    return [tf.concat(columns, 1), -lone]
+
+
+@pytest.mark.parametrize("form", [waiting_join, waiting_shape, waiting_cut])
+def test_rejoined_columns_keep_their_side_effects(compare, form):
+    with model(2) as graph:
+        ids, x = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 6])
+        results = form(x, v1.get_variable("ticks", initializer=0).assign_add(1))
+        rows = beside_lookups(ids)
+    with compare(graph, [rows, *results]) as both:
+        for result in results:
+            both.run({x: np.ones([2, 6])}, [result])
+
+
+def test_a_squeezed_batch_must_still_be_one_example(compare):
+    with model(2) as graph:
+        lists = [v1.placeholder(tf.int32, [None]) for _ in range(4)]
+        joined = tf.concat([tf.squeeze(tf.expand_dims(rows, 1), 0) for rows in lookups(lists)], 1)
+    with compare(graph, [joined]) as both:
+        both.run(dict.fromkeys(lists, (1,)))
+        both.fails(tf.errors.InvalidArgumentError, dict.fromkeys(lists, (1, 2)))
+
+
+@pytest.mark.usefixtures("v1_control_flow")
+def test_what_waits_for_a_cut_stays_in_its_branch(compare):
+    with model(2) as graph:
+        ids, x = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 4])
+        taken = v1.placeholder(tf.bool, [])
+
+        def branch():
+            columns = tf.unstack(x, axis=1)
+            with tf.control_dependencies(columns[:1]):
+                never = tf.raw_ops.Assert(condition=False, data=["the branch ran"])
+            with tf.control_dependencies([never]):
+                return -tf.stack(columns, 1)
+
+        results = [beside_lookups(ids), tf.cond(taken, branch, lambda: x)]
+    with compare(graph, results, grappler=False) as both:
+        both.run({ids: [1], x: np.ones([2, 4]), taken: False})
+
+
+def test_a_ref_variables_columns_are_still_copied(compare):
+    with model(2) as graph:
+        with ps():
+            weights = v1.get_variable("weights", [2, 4], use_resource=False)
+            before = tf.stack(tf.unstack(weights, axis=1), 1)
+            with tf.control_dependencies([before]):
+                change = v1.assign_add(weights, tf.ones([2, 4])) - before
+        rows = beside_lookups(v1.placeholder(tf.int32, [None]))
+    with compare(graph, [rows, change], grappler=False) as both:
+        both.run(fetches=[change])

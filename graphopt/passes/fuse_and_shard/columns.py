@@ -6,8 +6,9 @@ Where such columns were only just cut from one tensor, both the cut and the join
 import itertools
 import math
 from collections.abc import Container, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.cleanup import retire
 from graphopt.graph.effects import needs, step_nodes
@@ -15,13 +16,14 @@ from graphopt.graph.frames import frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
-from graphopt.graph.shapes import constant, shapes, static
+from graphopt.graph.shapes import constant, constant_sources, shapes, static, variable_of
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.report import PassReport
 
 _FEWEST_COLUMNS = 4
 _CUTS = ("SplitV", "Unpack")
+_VIEWS = ("Identity", "Reshape", "Squeeze", "ExpandDims")  # their output is their input's buffer
 
 
 class Column(NamedTuple):
@@ -97,6 +99,8 @@ def rejoin(graph: Graph, report: PassReport) -> None:
     # A gradient waits for its whole split, which would keep that running.
     idle = [n for n in dict.fromkeys(bypassed) if n in graph and n.op in _CUTS]
     idle = [n for n in idle if not any(graph.consumers(output) for output in n.outputs)]
+    # A control edge from a Switch would not carry its branch.
+    idle = [n for n in idle if not any(source.op in ops.SWITCH for source in n.sources())]
     graph.redirect({}, {node: list(node.sources()) for node in idle})
     retire(graph, idle)
 
@@ -116,12 +120,18 @@ def _joins(
 def _axis(graph: Graph, node: Node, whole: Tensor) -> int | None:
     """The op's axis, if it is the first of `whole` that an example has several places along."""
     is_attribute = node.op in ("Pack", "Unpack")
-    given = node.attr("axis").i if is_attribute else constant(graph, node.inputs[-1])
+    given = node.attr("axis").i if is_attribute else _setting(graph, node.inputs[-1])
     shape = shapes(graph).of(whole)
     if given is None or not shape or static(shape[1:]) is None:
         return None
     axis = int(given) % len(shape)
     return axis if axis and all(size == 1 for size in shape[1:axis]) else None
+
+
+def _setting(graph: Graph, tensor: Tensor) -> Any:
+    """A constant's value, unless it waits: an op's control inputs often sit on its constants."""
+    value = constant(graph, tensor)
+    return None if value is None or any(n.controls for n in constant_sources(tensor)) else value
 
 
 def _width(graph: Graph, tensor: Tensor) -> int | None:
@@ -136,16 +146,20 @@ def _column(
     width, passed = _width(graph, tensor), []
 
     def keeps_rows(node: Node) -> bool:
-        if node.op != "Reshape" or node in safe:
-            return node.op == "Identity" or (
-                node.op in ("Reshape", "Squeeze", "ExpandDims")
-                and _width(graph, node.output()) == width
-            )
-        wanted = constant(graph, node.inputs[1])
-        if wanted is None or wanted.ndim != 1 or not len(wanted) or node.inputs[1].node.controls:
+        if node.op == "Identity":
+            return True
+        if node.op not in _VIEWS or _width(graph, node.output()) != width:
             return False
+        if node in safe:
+            return True
+        if node.op == "Squeeze":  # of a dynamic batch, it checks the size
+            before, after = (shapes(graph).of(t) or () for t in (node.inputs[0], node.output()))
+            return before[:1] == after[:1]
+        wanted = _setting(graph, node.inputs[1])
+        if wanted is None or node.op == "ExpandDims":
+            return wanted is not None
         is_static = shapes(graph).size(node.inputs[0]) is not None
-        return (is_static or wanted[0] == -1) and math.prod(wanted[1:]) == width
+        return wanted.ndim == 1 and (is_static or wanted[0] == -1) and -1 not in wanted[1:]
 
     if not width:
         return None
@@ -166,8 +180,8 @@ def _piece(build: Builder, cut: Node, columns: list[Column]) -> Tensor | None:
     """The part of the cut's input that these columns make up."""
     graph, whole, count = build.graph, cut.inputs[0], len(cut.dtypes)
     axis, total = _axis(graph, cut, whole), _width(graph, whole)
-    sizes = constant(graph, cut.inputs[1]) if cut.op == "SplitV" else [1] * count
-    if not axis or not total or sizes is None or any(t.node.controls for t in cut.inputs[1:]):
+    sizes = _setting(graph, cut.inputs[1]) if cut.op == "SplitV" else [1] * count
+    if not axis or not total or sizes is None or _is_variable(whole):
         return None
     length = (shapes(graph).of(whole) or ())[axis]
     first, end = columns[0].origin.port, columns[-1].origin.port + 1
@@ -177,12 +191,19 @@ def _piece(build: Builder, cut: Node, columns: list[Column]) -> Tensor | None:
     if len(columns) == count:
         return whole
     coarse = [int(sum(part)) for part in (sizes[:first], sizes[first:end], sizes[end:])]
-    split = build.node("SplitV", whole, coarse, axis, num_split=3)
+    split = build.node("SplitV", whole, coarse, axis, num_split=3, after=cut.controls)
     if cut.op == "SplitV":  # a lone neighbour comes with it, so that the old cut can go
         lone = {0: 0} if first == 1 else {}
         lone |= {end: 2} if end == count - 1 else {}
         graph.redirect({cut.output(old): split.output(new) for old, new in lone.items()})
     return split.output(1)
+
+
+def _is_variable(tensor: Tensor) -> bool:
+    """Whether it is a ref variable's own buffer, which later writes change."""
+    while tensor.node.op in _VIEWS:
+        tensor = tensor.node.inputs[0]
+    return tensor.is_ref or variable_of(tensor) is not None
 
 
 def _joined_row(graph: Graph, join: Node, rows: list[tuple[int, ...]]) -> list[int]:
