@@ -96,6 +96,19 @@ def test_a_tensor_that_is_only_measured_still_runs(compare):
         both.fails(tf.errors.InvalidArgumentError, {ids: [5]})
 
 
+def test_a_write_still_follows_a_read_that_was_only_measured(compare):
+    with model(2) as graph:
+        x, weight = v1.placeholder(tf.float32, [None]), v1.get_variable("weight", initializer=1.0)
+        slow = tf.ones([500, 500]) * tf.reduce_sum(x)
+        with tf.control_dependencies([slow @ slow @ slow]):
+            scaled = x * weight.read_value()
+        with tf.control_dependencies([tf.reshape(x, tf.shape(scaled))]):
+            result = scaled + weight.assign_add(1.0)
+        rows = beside_lookups(v1.placeholder(tf.int32, [None]))
+    with compare(graph, [rows, result]) as both:
+        both.run({x: [1]}, [result])
+
+
 def test_two_optimizers_share_the_lookups_route(compare):
     with model(2) as graph:
         ids = v1.placeholder(tf.int64, [None])

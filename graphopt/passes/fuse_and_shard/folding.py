@@ -4,20 +4,23 @@ With a dynamic batch Grappler keeps all of it, and it is about half of such a wo
 """
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.cleanup import retire
 from graphopt.graph.dims import MEASURES, Dim, Sizes, all_same, same, same_rows
-from graphopt.graph.effects import Nodes, effects, needs, needs_through, step_nodes, union
+from graphopt.graph.effects import Nodes, needs, needs_through, step_nodes, union
 from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
+from graphopt.graph.order import propagate
 from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes
+from graphopt.graph.shapes import shapes, variable_of
 from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.report import PassReport
 
@@ -32,11 +35,10 @@ class Folds:
         self._graph, step, context = graph, step_nodes(graph), frames(graph)
         rows_of = {unit.output: unit.ids[0] for unit in units if unit.kind == "stitch"}
         self._sizes = Sizes(graph, step, {node: ids for node, ids in rows_of.items() if node})
-        self._needs, self._effects = needs(graph), effects(graph)
+        self._needs, self._earlier = needs(graph), _must_follow(graph, self._may_let_go)
         self._surely_needed = needs_through(
             graph, lambda source, user: not self._may_let_go(source, user)
         )
-        self._follows = functools.cache(self._effects_follow)
         self.reshapes: set[Node] = set()  # those that will change nothing, or have -1 rows
         self._simpler: dict[Node, Any] = {}  # a shape input's value, or the other input it equals
         self._chains: dict[Node, list[Node]] = {}
@@ -103,7 +105,8 @@ class Folds:
                     chain[source] = None
                     pending.append(source)
         stays = all(self._needs[node] <= self._still_needed_by(source) for source in measured)
-        ordered = self._follows(self._effects[node.inputs[0].node], self._effects[shape.node])
+        # A later write may follow a read or a check by way of this shape alone.
+        ordered = not self._earlier[shape.node] & ~self._earlier[node.inputs[0].node]
         return list(chain) if stays and ordered and not shape.node.controls else []
 
     def _still_needed_by(self, node: Node) -> Nodes:
@@ -121,13 +124,27 @@ class Folds:
             return False
         return user.inputs[0].node is not source and source not in user.controls
 
-    def _effects_follow(self, later: Nodes, earlier: Nodes) -> bool:
-        seen, pending = set(later), list(later)
-        while pending and not earlier <= seen:
-            before = union(self._effects[source] for source in pending.pop().sources())
-            pending += before - seen
-            seen |= before
-        return earlier <= seen
+
+def _must_follow(graph: Graph, may_cut: Callable[[Node, Node], bool]) -> dict[Node, int]:
+    """For each node, a bit for each side effect up to it, and for each such read or assertion
+    that some use of state follows only along edges that may be cut."""
+
+    def uses_state(node: Node) -> bool:
+        reads = node.op not in MEASURES and any(t.is_handle or variable_of(t) for t in node.inputs)
+        return reads or ops.has_effect(node.op) or node.op == "Assert"
+
+    own = {node: 1 << number for number, node in enumerate(filter(uses_state, graph))}
+
+    def gathered(node: Node, known: dict[Node, int], cut: bool = False) -> int:
+        sources = (each for each in node.sources() if not (cut and may_cut(each, node)))
+        return functools.reduce(operator.or_, map(known.__getitem__, sources), own.get(node, 0))
+
+    earlier = propagate(graph, 0, gathered)
+    surely = propagate(graph, 0, functools.partial(gathered, cut=True))
+    at_risk = 0
+    for node, bit in own.items():
+        at_risk |= (earlier[node] & ~surely[node]) | (bit if ops.has_effect(node.op) else 0)
+    return {node: bits & at_risk for node, bits in earlier.items()}
 
 
 def _with_free_rows(dims: Sequence[Dim], wanted: Sequence[Dim]) -> list[Dim] | None:
