@@ -1,5 +1,7 @@
 """Reads a remote variable once before a loop that only reads it, instead of in every iteration."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import networkx as nx
@@ -7,15 +9,16 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from graphopt.formats.library import LOOPS, Library, passed_through
+from graphopt.formats.library import LOOPS, Library, passed_through, references
 from graphopt.graph import ops
 from graphopt.graph.builder import Builder
+from graphopt.graph.devices import Device
 from graphopt.graph.effects import step_nodes
 from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.order import ancestors
-from graphopt.graph.placement import placement
+from graphopt.graph.placement import Placement, placement
 from graphopt.graph.shapes import Shapes, shapes, storage_of
 from graphopt.report import PassReport
 
@@ -23,31 +26,45 @@ _RESOURCE = tf.resource.as_datatype_enum
 
 
 def hoist_reads(graph: Graph, library: Library, report: PassReport) -> None:
-    step = step_nodes(graph)
+    step, context, where = step_nodes(graph), frames(graph), placement(graph)
+    may_wait = functools.cache(functools.partial(_may_wait, library))
     for loop in [node for node in graph if node.op in LOOPS and node in step]:
-        if loop in graph.pinned or library.why_whole(loop) or frames(graph).of(loop) != TOP:
+        if loop in graph.pinned or library.why_whole(loop) or context.of(loop) != TOP:
             continue
         functions = [library[loop.attr(key).func.name] for key in ("body", "cond")]
         if any(_may_write(proto) for function in functions for proto in function.node_def):
             continue
-        if ports := _invariant_ports(graph, loop, *functions):
+        # What only an input waits for could be overtaken. The read keeps the control inputs.
+        earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
+        if ports := _invariant_ports(where, loop, earlier, *functions):
             report.rewrote("hoisted read", loop.name, f"{len(ports)} variables")
-            _hoist(graph, library, loop, ports)
+            _hoist(graph, library, where, loop, ports, any(map(may_wait, earlier)))
 
 
 def _may_write(proto: Any) -> bool:
     takes_resource = any(arg.type == _RESOURCE for arg in input_args(proto.op))
-    return ops.may_block(proto.op) or (takes_resource and ops.has_effect(proto.op))
+    reaches_state = takes_resource or bool(references(proto))
+    return ops.may_block(proto.op) or (reaches_state and ops.has_effect(proto.op))
 
 
-def _invariant_ports(graph: Graph, loop: Node, body: Any, cond: Any) -> list[int]:
-    flow, where = _data_flow(body), placement(graph)
+def _may_wait(library: Library, node: Node) -> bool:
+    """Whether a variable may change while it runs, as when it waits for another step's token."""
+    if not ops.has_effect(node.op):
+        return False
+    if not (functions := library.used_by([node.proto])):
+        return ops.may_block(node.op)
+    shares_state = any(tensor.dtype == tf.resource for tensor in node.inputs)
+    return shares_state or any(_may_write(proto) for each in functions for proto in each.node_def)
+
+
+def _invariant_ports(
+    where: Placement, loop: Node, earlier: set[Node], body: Any, cond: Any
+) -> list[int]:
+    flow = _data_flow(body)
     protos = {proto.name: proto for proto in body.node_def}
     names = [arg.name for arg in body.signature.input_arg]
     tested = {name for proto in cond.node_def for name in proto.input} | set(cond.ret.values())
     deciding = {names[i] for i, arg in enumerate(cond.signature.input_arg) if arg.name in tested}
-    # A write that only one input waits for could be overtaken. The read keeps the control inputs.
-    earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
     written = {
         storage_of(tensor)
         for node in earlier
@@ -56,18 +73,24 @@ def _invariant_ports(graph: Graph, loop: Node, body: Any, cond: Any) -> list[int
     }
 
     def is_invariant(port: int) -> bool:
-        handle, aliases = loop.inputs[port], _aliases(body, port)
+        handle = loop.inputs[port]
         if handle.node.op != "VarHandleOp" or where.host(handle.node) == where.host(loop):
             return False
         if storage_of(handle) in written or any(_is_untraced(each) for each in written):
             return False
+        aliases = _aliases(body, [names[port]])
         reads = {user for alias in aliases for user in flow.successors(alias)} - aliases
-        if any(name not in protos or protos[name].op != "ReadVariableOp" for name in reads):
+        if {protos[name].op if name in protos else None for name in reads} != {"ReadVariableOp"}:
+            return False
+        values = _aliases(body, reads)
+        uses = [protos[user] for name in values for user in flow.successors(name) if user in protos]
+        # A use beside the variable would have the value sent back in every iteration.
+        devices = (Device.parse(use.device) for use in uses)
+        if any(device.job and device.agrees_with(where.host(handle.node)) for device in devices):
             return False
         # push_down does better for a table, and a loop that waits for a change must see it.
-        uses = {protos[u].op for read in reads for u in flow.successors(read) if u in protos}
         reached = nx.descendants(flow, names[port]) | {names[port]}
-        return not any("Gather" in op for op in uses) and reached.isdisjoint(deciding)
+        return not any("Gather" in use.op for use in uses) and reached.isdisjoint(deciding)
 
     return [port for port in sorted(passed_through(body)) if is_invariant(port)]
 
@@ -91,23 +114,29 @@ def _node_of(name: str) -> str:
     return name.partition(":")[0]
 
 
-def _aliases(function: Any, port: int) -> set[str]:
-    """An argument, and the Identities that pass it on."""
-    found = {function.signature.input_arg[port].name}
+def _aliases(function: Any, names: Iterable[str]) -> set[str]:
+    """Arguments or nodes, and the Identities that pass them on."""
+    found = set(names)
     copies = {p.name: _node_of(p.input[0]) for p in function.node_def if p.op == "Identity"}
     while more := {name for name, source in copies.items() if source in found} - found:
         found |= more
     return found
 
 
-def _hoist(graph: Graph, library: Library, loop: Node, ports: list[int]) -> None:
-    where, proto, inputs = placement(graph), NodeDef(), list(loop.inputs)
+def _hoist(
+    graph: Graph, library: Library, where: Placement, loop: Node, ports: list[int], late: bool
+) -> None:
+    """`late` reads wait for the loop's inputs."""
+    proto, inputs, waits = NodeDef(), list(loop.inputs), list(loop.controls)
     proto.CopyFrom(loop.proto)
+    if late:
+        here = Builder(graph, f"{loop.name}/hoisted", where[loop])
+        waits = [here.node("NoOp", after=loop.sources())]
     dtypes = {port: inputs[port].node.attr("dtype").type for port in ports}
     for port, dtype in dtypes.items():
         handle = inputs[port]
         there = Builder(graph, f"{loop.name}/hoisted", where[handle.node])
-        inputs[port] = there("ReadVariableOp", handle, dtype=dtype, after=loop.controls)
+        inputs[port] = there("ReadVariableOp", handle, dtype=dtype, after=waits)
         proto.attr["T"].list.type[port] = dtype
         if hints := proto.attr["output_shapes"].list.shape:
             hints[port].CopyFrom(tf.TensorShape(shapes(graph).stored(handle)).as_proto())
@@ -144,7 +173,7 @@ def _taking_values(original: Any, dtypes: dict[int, int], returns_them: bool) ->
             arg.ClearField("experimental_full_type")
         function.arg_attr.pop(port, None)
         function.resource_arg_unique_id.pop(port, None)
-        aliases = _aliases(function, port)
+        aliases = _aliases(function, [signature.input_arg[port].name])
         for proto in function.node_def:
             if proto.input and _node_of(proto.input[0]) in aliases:
                 renamed[f"{proto.name}:value:0"] = f"{proto.name}:output:0"

@@ -1,9 +1,12 @@
 """Variables that a loop only reads."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import tensorflow as tf
 
-from tests.harness import model, v1
+from tests.harness import model, ps, v1
 
 
 def hoisted(both):
@@ -55,3 +58,60 @@ def test_a_read_that_could_see_a_change_stays_in_its_loop(compare, form):
         assert not hoisted(both)
         if form is not written_inside:  # whose iterations overlap
             both.run()
+
+
+def test_a_write_in_a_switch_case_keeps_the_read_in_its_loop(compare):
+    with model(1) as graph:
+        weight = v1.get_variable("weight", initializer=1.0)
+        with ps():
+            alias = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="weight")
+
+        def write():
+            with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=alias, value=5.0)]):
+                return tf.constant(0.0)
+
+        def step(x):
+            with tf.control_dependencies([tf.switch_case(tf.cast(x, tf.int32), [write] * 3)]):
+                return x + weight.read_value()
+
+        result = tf.identity(recur(step, 0.0))
+    with compare(graph, [result]) as both:
+        both.run()
+
+
+def test_a_read_waits_for_the_token_that_starts_its_loop(compare):
+    with model(1) as graph:
+        weight, tokens = v1.get_variable("weight", initializer=1.0), v1.FIFOQueue(1, tf.int32, [[]])
+        turns = tokens.dequeue()
+        result = tf.identity(recur(lambda x: x + weight, 0.0, lambda turn, _: turn < turns))
+        with tf.control_dependencies([weight.assign(2.0)]):
+            release = tokens.enqueue(3)
+    with compare(graph, [result]) as both, ThreadPoolExecutor(1) as pool:
+        assert hoisted(both)
+        for session in (both.stock, both.optimized):
+            waiting = pool.submit(session.run, result.name)
+            time.sleep(0.3)  # an early read would be over by now
+            session.run(release.name)
+            assert waiting.result() == 6
+
+
+def test_a_variable_that_the_loop_only_carries_is_not_read(compare):
+    with model(1) as graph:
+        unset = v1.Variable(1.0, collections=[])
+        loop = tf.while_loop(lambda x, _: x < 3, lambda x, h: (x + 1, h), [0, unset.handle])
+        result = tf.identity(loop[0])
+    with compare(graph, [result]) as both:
+        both.run()
+
+
+def test_a_variable_that_is_used_on_its_own_task_stays_there(compare):
+    with model(1) as graph:
+        kernel = v1.get_variable("kernel", [64, 64])
+
+        def step(x):
+            with ps():
+                return x @ kernel
+
+        result = tf.identity(recur(step, tf.ones([1, 64])))
+    with compare(graph, [result]) as both:
+        assert not hoisted(both)
