@@ -13,10 +13,8 @@ from graphopt.formats.function import Argument, Body, colocate_with_resources
 from graphopt.formats.hoisting import hoist_reads
 from graphopt.formats.inlining import MAX_DEPTH, inline_calls
 from graphopt.formats.library import (
-    BRANCHES,
     DATASET_LOOP,
     FUNCTIONAL,
-    LOOPS,
     Library,
     passed_through,
     references,
@@ -24,7 +22,7 @@ from graphopt.formats.library import (
 from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
-from graphopt.graph.effects import step_nodes
+from graphopt.graph.effects import Nodes, needs, step_nodes
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
@@ -72,13 +70,22 @@ class Rewriter:
         return report
 
     def function(
-        self, name: str, arguments: Sequence[Argument], caller: Device, call: Node | None = None
+        self,
+        name: str,
+        arguments: Sequence[Argument],
+        caller: Device,
+        call: Node | None = None,
+        wanted_by: Sequence[Nodes] = (),
     ) -> tuple[str, Report]:
-        """The name of the rewritten function, which is `name` if nothing could be improved."""
+        """The name of the rewritten function, which is `name` if nothing could be improved.
+
+        `wanted_by` has the caller's roots that need each result, where it may run only in part.
+        """
         try:
             body = Body(self._library[name], self._library, arguments)
             graph = body.graph
             graph.client = caller
+            graph.wanted_by = dict(zip((n.name for n in graph.fetches), wanted_by, strict=False))
             graph.streams_per_gpu = max(graph.streams_per_gpu, self.streams_per_gpu)
             if call is not None:
                 for node in body.nodes:
@@ -143,8 +150,12 @@ class Rewriter:
             # A branch may be on a ps task, as those of Keras's optimizers are.
             is_entry = self._portable and not graph.closed
             caller = Device() if is_entry else placement(graph).host(node)
+            wanted_by = needs(graph).results.get(node, []) if not self._portable else []
             for reference in references(node.proto):
-                name, report = self.function(reference.name, arguments, caller, node)
+                is_test = node.op in ops.LOOPS and reference.name == node.attr("cond").func.name
+                name, report = self.function(
+                    reference.name, arguments, caller, node, [] if is_test else wanted_by
+                )
                 reports.append((node.name, report))
                 if name != reference.name:
                     stage.rewrote("rewritten function", node.name, reference.name)
@@ -154,9 +165,9 @@ class Rewriter:
         return reports
 
     def _arguments(self, graph: Graph, node: Node) -> list[Argument]:
-        passed = node.inputs[1:] if node.op in BRANCHES else node.inputs
+        passed = node.inputs[1:] if node.op in ops.BRANCHES else node.inputs
         known = [_describe(graph, tensor) for tensor in passed]
-        if node.op not in LOOPS:
+        if node.op not in ops.LOOPS:
             return known
         # Of a value that the loop changes, only the rank holds for every iteration.
         kept = passed_through(self._library[node.attr("body").func.name])

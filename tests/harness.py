@@ -28,6 +28,7 @@ def model(ps_tasks=0):
 def session_config(grappler=True):
     config = v1.ConfigProto(isolate_session_state=True, operation_timeout_in_ms=60_000)
     config.graph_options.rewrite_options.disable_meta_optimizer = not grappler
+    config.experimental.share_cluster_devices_in_session = True  # for calls across tasks
     return config
 
 

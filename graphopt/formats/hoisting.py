@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from graphopt.formats.library import LOOPS, Library, passed_through, references
+from graphopt.formats.library import Library, passed_through, references
 from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.devices import Device
@@ -28,7 +28,7 @@ _RESOURCE = tf.resource.as_datatype_enum
 def hoist_reads(graph: Graph, library: Library, report: PassReport) -> None:
     step, context, where = step_nodes(graph), frames(graph), placement(graph)
     may_wait = functools.cache(functools.partial(_may_wait, library))
-    for loop in [node for node in graph if node.op in LOOPS and node in step]:
+    for loop in [node for node in graph if node.op in ops.LOOPS and node in step]:
         if loop in graph.pinned or library.why_whole(loop) or context.of(loop) != TOP:
             continue
         functions = [library[loop.attr(key).func.name] for key in ("body", "cond")]

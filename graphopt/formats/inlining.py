@@ -89,16 +89,23 @@ def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node
         return passed.get(tensor.node) or copies[tensor.node].output(tensor.port)
 
     def outer_node(node: Node) -> Node:
-        return passed[node].node if node in passed else copies[node]
+        return arrival(passed[node]) if node in passed else copies[node]
 
     def is_given(node: Node) -> bool:
         return node in passed or (node.op == "Const" and not node.controls)
+
+    @functools.cache
+    def arrival(tensor: Tensor) -> Node:
+        """A control edge from a fed node would run that node, and all before it."""
+        if graph.closed or not (tensor.node.inputs or tensor.node.controls):
+            return tensor.node
+        return _helper(graph, call, "Identity", [tensor], ())
 
     # Whatever the call waited for, each node that could start first waits for. Constants do not,
     # so that passes can still copy them.
     before = call.controls
     if in_session and not all(ops.is_pure(node.op) for node in body.nodes):
-        computed = (t.node for t in passed.values() if t.node.inputs or t.node.controls)
+        computed = (arrival(t) for t in passed.values() if t.node.inputs or t.node.controls)
         before = tuple(dict.fromkeys([*before, *computed]))
     if len(before) > 1:
         before = (_helper(graph, call, "NoOp", [], before),)
@@ -127,7 +134,7 @@ def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node
     else:
         # A session runs a call whole or not at all, and may fetch or feed it by name.
         used = step_nodes(body.graph)
-        unused = [tensor.node for argument, tensor in passed.items() if argument not in used]
+        unused = [arrival(tensor) for argument, tensor in passed.items() if argument not in used]
         op = "IdentityN" if results else "NoOp"
         graph.replace({call: _helper(graph, call, op, results, [*must_run, *unused, *before])})
     return copies

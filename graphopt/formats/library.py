@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from graphopt.graph.graph import Graph
+from graphopt.graph.lowering import is_lowered
 from graphopt.graph.node import Node
+from graphopt.graph.ops import BRANCHES, LOOPS
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-LOOPS = frozenset({"While", "StatelessWhile"})
-BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 FUNCTIONAL = CALLS | LOOPS | BRANCHES
 DATASET_LOOP = "ReduceDataset"  # what `for batch in dataset` becomes
 
@@ -62,7 +62,7 @@ class Library(dict[str, Any]):
             return "its function is marked to be kept as one unit"
         if node.op in CALLS:
             return "it has an executor of its own" if node.attr("executor_type").s else None
-        if not _is_set(node.proto.attr, ["_lower_using_switch_merge"]):
+        if not is_lowered(node.proto):
             return "TensorFlow runs all of it on one device"
         return None
 

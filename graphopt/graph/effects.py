@@ -4,16 +4,19 @@ Joining two nodes makes whoever runs one run the other. That goes unnoticed only
 needed by the same fetches and follow the same side effects.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph, analysis
-from graphopt.graph.node import Node
+from graphopt.graph.lowering import Origins, lowered, positions
+from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import ancestors, propagate
 
 T = TypeVar("T")
 Nodes = frozenset[Node]
+Edge = tuple[Node, Tensor | Node]  # a user, and its input or the source of its control edge
 NONE: Nodes = frozenset()
 _MOST_EFFECTS = 1024
 
@@ -33,45 +36,123 @@ def step_nodes(graph: Graph) -> dict[Node, None]:
     return ancestors(graph.fetches)
 
 
-@analysis
-def needs(graph: Graph) -> dict[Node, Nodes]:
-    """For each node, the roots that need it.
+class Needs(dict[Node, Nodes]):
+    """For each node, the roots that need it, along the edges that count.
 
     A declared feed may cut the graph, so what lies above one is needed by that feed instead.
     """
-    return needs_through(graph, None)
+
+    def __init__(self, graph: Graph, counts: Callable[[Node, Node], bool] | None = None) -> None:
+        self._graph, self._counts, self._lowered = graph, counts, lowered(graph)
+        self._fed = {tensor.node for tensor in graph.feeds}
+        self._whole = frozenset(list(graph.fetches)[:1])
+        self._inputs: dict[Node, dict[Tensor, Nodes]] = {}  # of the lowered nodes
+        self.results: dict[Node, list[Nodes]] = {}  # of their functions, and last their effects
+        super().__init__(propagate(graph, NONE, self._of_node, backward=True))
+
+    def through(self, user: Node, source: Tensor | Node) -> Nodes:
+        """The roots that need one input of the user, or one of its control edges."""
+        return self._through(user, source, self)
+
+    def _through(self, user: Node, source: Tensor | Node, known: dict[Node, Nodes]) -> Nodes:
+        if user not in self._inputs or isinstance(source, Node) or not known[user]:
+            return known[user]
+        # An input that no result in use is made from runs with nothing else.
+        return self._inputs[user].get(source) or frozenset({source.node})
+
+    def _of_node(self, node: Node, known: dict[Node, Nodes]) -> Nodes:
+        graph, counts = self._graph, self._counts
+        if graph.closed and node in graph.fetches:
+            return self._whole if graph.runs_whole else graph.wanted_by.get(node.name) or _own(node)
+        users = [u for u in graph.dag.successors(node) if counts is None or counts(node, u)]
+        if self._lowered:
+            edges = [(user, source) for user in users for source in _edges(node, user)]
+            roots = union([self._through(user, source, known) for user, source in edges])
+        else:
+            roots = union([known[user] for user in users])
+        named = _own(node) if node in graph.roots and not graph.closed else NONE
+        if node in self._lowered:
+            self._look_inside(node, edges, named, known)
+        roots = roots | named if named else roots
+        return _own(node) if roots and node in self._fed and any(node.sources()) else roots
+
+    def _look_inside(
+        self, node: Node, edges: list[Edge], named: Nodes, known: dict[Node, Nodes]
+    ) -> None:
+        ports = self._lowered[node]
+        wanted = [named] * len(ports)
+        for user, source in edges:
+            port = source.port if isinstance(source, Tensor) else -1
+            wanted[port] |= self._through(user, source, known)
+        inputs: defaultdict[Tensor, Nodes] = defaultdict(frozenset)
+        carried = [NONE] * len(node.inputs)
+        for roots, origins in zip(wanted, ports, strict=True):
+            for position in positions(origins) if roots else ():
+                inputs[node.inputs[position]] |= roots
+                carried[position] |= roots
+        self._inputs[node] = {} if node in self._fed else inputs
+        self.results[node] = [*carried, union(wanted)] if node.op in ops.LOOPS else wanted
 
 
-def needs_through(graph: Graph, counts: Callable[[Node, Node], bool] | None) -> dict[Node, Nodes]:
-    """Like `needs`, along those edges from a source to its user that count."""
-    fed = {tensor.node for tensor in graph.feeds}
-    whole = frozenset(list(graph.fetches)[:1])
-
-    def needed_by(node: Node, known: dict[Node, Nodes]) -> Nodes:
-        users = graph.dag.successors(node)
-        roots = union([known[user] for user in users if counts is None or counts(node, user)])
-        if graph.closed:
-            return whole if node in graph.fetches else roots
-        if node in graph.roots:
-            roots |= {node}
-        return frozenset({node}) if roots and node in fed and any(node.sources()) else roots
-
-    return propagate(graph, NONE, needed_by, backward=True)
-
-
-@analysis
-def effects(graph: Graph) -> dict[Node, Nodes]:
+class Effects(dict[Node, Nodes]):
     """For each node, the last side effects before it (itself, if it has one).
 
-    A closed graph runs all of its effects anyway, so there only those that may block count.
+    A graph that runs whole has all of its effects anyway, so there only those that may block count.
     """
-    counts = ops.may_block if graph.closed else ops.has_effect
 
-    def latest(node: Node, known: dict[Node, Nodes]) -> Nodes:
-        if counts(node.op) or node in known[node]:
-            return frozenset({node})
-        found = union([known[source] for source in graph.dag.predecessors(node)])
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._lowered = graph, lowered(graph)
+        self._counts = ops.may_block if graph.runs_whole else ops.has_effect
+        self._outputs: dict[Node, list[Nodes | None]] = {}  # of the lowered nodes
+        super().__init__(propagate(graph, NONE, self._of_node))
+
+    def through(self, user: Node, source: Tensor | Node) -> Nodes:
+        """Those before one input of the user, or one of its control edges."""
+        return self._through(user, source, self)
+
+    def _through(self, user: Node, source: Tensor | Node, known: dict[Node, Nodes]) -> Nodes:
+        node, port = (source.node, source.port) if isinstance(source, Tensor) else (source, -1)
+        if node not in self._outputs:
+            return known[node]
+        found = self._outputs[node][port]
+        return _own(user) if found is None else found
+
+    def _of_node(self, node: Node, known: dict[Node, Nodes]) -> Nodes:
+        if node in self._lowered:
+            self._look_inside(node, known)
+        if self._counts(node.op) or node in known[node]:
+            return _own(node)
+        if self._lowered:
+            sources: list[Tensor | Node] = [*node.inputs, *node.controls]
+            found = union([self._through(node, source, known) for source in sources])
+        else:
+            found = union([known[source] for source in self._graph.dag.predecessors(node)])
         # Past a limit, the node stands for all the effects before it.
-        return found if len(found) <= _MOST_EFFECTS else frozenset({node})
+        return found if len(found) <= _MOST_EFFECTS else _own(node)
 
-    return propagate(graph, NONE, latest)
+    def _look_inside(self, node: Node, known: dict[Node, Nodes]) -> None:
+        """The node stands for all that it can do, and a user for any lesser share of that."""
+        inputs = [self._through(node, tensor, known) for tensor in node.inputs]
+        waits = union([self._through(node, control, known) for control in node.controls])
+
+        def before(origins: Origins) -> tuple[Origins, Nodes]:
+            outside = union([waits, *(inputs[position] for position in positions(origins))])
+            return frozenset(each for each in origins if isinstance(each, str)), outside
+
+        everything = before(union(self._lowered[node]))
+        self._outputs[node] = [
+            outside if not inside else _own(node) if (inside, outside) == everything else None
+            for inside, outside in map(before, self._lowered[node])
+        ]
+
+
+needs, effects = analysis(Needs), analysis(Effects)
+
+
+def _own(node: Node) -> Nodes:
+    return frozenset({node})
+
+
+def _edges(source: Node, user: Node) -> list[Tensor | Node]:
+    data = [tensor for tensor in source.outputs if tensor in user.inputs]
+    return [*data, source] if source in user.controls else [*data]

@@ -39,9 +39,9 @@ class Graph:
     """
 
     def __init__(self, graph_def: Any, closed: bool = False) -> None:
-        # A closed graph is a function's body: it always runs whole, and nothing inside it can be
-        # fetched or fed.
-        self.closed = closed
+        self.closed = closed  # a function's body: nothing inside it can be fetched or fed
+        # For a body that a session may run in part: the outer roots that need each of its fetches.
+        self.wanted_by: dict[str, frozenset[Node]] = {}
         self.client: Device | None = None  # the task that runs it, where the caller knows that
         self.fetches: dict[Node, None] = {}  # the step, which is what the passes speed up
         self.roots: dict[Node, None] = {}  # all that may be run by name, the fetches included
@@ -62,6 +62,10 @@ class Graph:
         self.dag: nx.DiGraph[Node] = nx.DiGraph()
         self._load(list(self.shell.node))
         del self.shell.node[:]
+
+    @property
+    def runs_whole(self) -> bool:
+        return self.closed and not self.wanted_by
 
     def _load(self, protos: list[Any]) -> None:
         functions = {f.signature.name: f.signature for f in self.shell.library.function}

@@ -23,7 +23,7 @@ DTYPES += [tf.float32, tf.int16, tf.complex64]
 
 PURE = ["fan", "fan", "fan", "reshape", "combine", "constant", "colocate", "wait"]
 GENERAL = [*PURE, "fan", "read", "write", "write", "branch", "loop", "call", "noise", "feed"]
-GENERAL += ["recur"]
+GENERAL += ["recur", "pair"]
 SPARSE = ["lookup", "lookup", "lookup", "features", "train", "train", "scatter"]
 
 
@@ -245,6 +245,28 @@ class Maker:
             turns, start = tf.size(self.pick().tensor) % 3, tf.fill([2], digest(self.pick().tensor))
         self._nest(lambda: tf.while_loop(lambda turn, _: turn < turns, body, [0, start])[1])
 
+    def pair(self):
+        """A branch or a loop with two results, of which a session may compute one alone."""
+
+        def both(*carried):
+            results = []
+            for start in carried or (0.5, 0.25):
+                sent = tf.reshape(digest(self.pick().tensor), []) + start
+                with v1.device(self.choose(*SERVERS[:2])):
+                    sent = tf.sin(sent)
+                results.append(sent + 1)
+            return results
+
+        def turn(count, *carried):
+            return count + 1, *both(*carried)
+
+        with v1.device(WORKER):
+            results = self.choose(
+                lambda: tf.cond(self.flag, both, both),
+                lambda: tf.while_loop(lambda count, *_: count < 2, turn, [0, 0.5, 0.25])[1:],
+            )()
+            self.pool += [Value(tf.identity(result), exact=False) for result in results]
+
     def call(self):
         def body(argument):
             return self._body(argument)
@@ -308,7 +330,9 @@ class Maker:
 
     def features(self):
         """A lookup for each of several features, with the rows laid side by side."""
-        self.tables += (tables := [State(t) for t in lookups.alike_tables(self)])
+        for _ in range(count := self.choose(1, 2, 3)):
+            self.tables.append(State(lookups.new_table(self, (self.choose(7, 11), 2))))
+        tables = self.tables[-count:]
         with v1.device(WORKER):
             columns, joined = lookups.side_by_side(self, [table.parts for table in tables])
         for table in tables:

@@ -45,10 +45,6 @@ def new_table(maker, shape=None):
     ]
 
 
-def alike_tables(maker):
-    return [new_table(maker, (maker.choose(7, 11), 2)) for _ in range(maker.choose(1, 2, 3))]
-
-
 def side_by_side(maker, tables):
     """The columns, and their join. Past 16 columns, TensorFlow writes another gradient."""
     count, keepdims = maker.choose(4, 4, 5, 17), maker.choose(False, False, True)

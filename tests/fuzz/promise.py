@@ -102,7 +102,6 @@ class Sessions(contextlib.ExitStack):
         super().__init__()
         self.trial, self.config = trial, session_config(trial.case.grappler)
         self.config.operation_timeout_in_ms = 30_000
-        self.config.experimental.share_cluster_devices_in_session = True  # for calls across tasks
         self.stock = self._open(target, trial.meta)
         self.optimized = self._open(target, result.meta_graph_def)
 
@@ -211,7 +210,9 @@ def _check_nodes(trial, result):
             asked, given = Device.parse(old.device), physical(Device.parse(new.device), streams)
             require(asked == given or (streams > 1 and not asked.type), f"{old.name} was moved")
         elif old.name not in used and not report.layouts:
-            require(new and new.op == old.op, f"{old.name} is gone, though no pass replaced it")
+            is_alias = old.op == "Identity" and old.input[0].partition(":")[0] not in nodes
+            stays = new and new.op == old.op
+            require(stays or is_alias, f"{old.name} is gone, though no pass replaced it")
 
 
 def _check_declared(trial, both):

@@ -86,4 +86,6 @@ def _lives_outside(graph: Graph, nodes: list[Node]) -> bool:
 
 
 def _suits_gpu(nodes: list[Node]) -> bool:
-    return all(node.op not in ops.PLACEHOLDERS and kernels.runs_on(node, "GPU") for node in nodes)
+    # A branch or a loop would pass its GPU on to the ops inside, even those on a ps task.
+    stays = ops.PLACEHOLDERS | ops.BRANCHES | ops.LOOPS
+    return all(node.op not in stays and kernels.runs_on(node, "GPU") for node in nodes)

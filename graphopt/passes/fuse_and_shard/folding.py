@@ -14,7 +14,7 @@ from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.cleanup import retire
 from graphopt.graph.dims import MEASURES, Dim, Sizes, all_same, same, same_rows
-from graphopt.graph.effects import Nodes, needs, needs_through, step_nodes, union
+from graphopt.graph.effects import Needs, Nodes, needs, step_nodes, union
 from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
@@ -36,9 +36,7 @@ class Folds:
         rows_of = {unit.output: unit.ids[0] for unit in units if unit.kind == "stitch"}
         self._sizes = Sizes(graph, step, {node: ids for node, ids in rows_of.items() if node})
         self._needs, self._earlier = needs(graph), _must_follow(graph, self._may_let_go)
-        self._surely_needed = needs_through(
-            graph, lambda source, user: not self._may_let_go(source, user)
-        )
+        self._surely_needed = Needs(graph, lambda source, user: not self._may_let_go(source, user))
         self.reshapes: set[Node] = set()  # those that will change nothing, or have -1 rows
         self._simpler: dict[Node, Any] = {}  # a shape input's value, or the other input it equals
         self._chains: dict[Node, list[Node]] = {}

@@ -41,13 +41,13 @@ def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: 
         if skip := _objection(crossing, graph, links, schedule, config):
             report.skipped.append(skip)
             continue
-        source = crossing.tensor.node
+        source = crossing.tensor.node if crossing.is_control else crossing.tensor
         channels[crossing] = (
             crossing.source,
             crossing.destination,
-            context.of(source if crossing.is_control else crossing.tensor),
-            union(needed_by[user] for user in crossing.users),
-            effects_before[source],
+            context.of(source),
+            union(needed_by.through(user, source) for user in crossing.users),
+            effects_before.through(crossing.users[0], source),
             links.carrier(crossing),
         )
 
