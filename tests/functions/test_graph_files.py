@@ -190,7 +190,7 @@ def test_feeding_an_argument_of_an_inlined_call_cuts_off_the_write_before_it(com
         variables, x = weights(), v1.placeholder(tf.float32, [4])
         with tf.control_dependencies([variables[0].assign_add(x)]):
             argument = 2 * x
-        result = tf.function(lambda given: descend(variables, given))(argument)
+        result = tf.function(descend)(variables, argument)
     with compare(graph, [result], grappler=False) as both:
         assert both.rewrites("functions")
         both.run({x: X, argument: -X})
