@@ -242,7 +242,10 @@ def _check_undeclared(trial, both):
     got = both.compare([tensor], feed, f"fetching {tensor.name}", may_refuse=True)
     # A known gap: the snapshot of a table that was laid out anew keeps its name, to be fetched,
     # but lookups no longer pass through it. Its feed must be declared.
-    if got and _can_feed(tensor) and not (trial.relays and tensor.name in trial.snapshots):
+    is_gap = trial.relays and tensor.name in trial.snapshots
+    # Grappler runs what lies above a call's fed argument, which TensorFlow alone does not.
+    is_moot = trial.case.grappler and any("Call" in op.type for op in tensor.consumers())
+    if got and _can_feed(tensor) and not (is_gap or is_moot):
         value = got[tensor.name]
         feed[tensor.name] = value + 1 if tensor.dtype.is_floating else np.flip(value)
         got = both.compare([fetch], feed, f"feeding {tensor.name}", may_refuse=True)
