@@ -103,7 +103,7 @@ def load_rules(sources: Sequence[str]) -> Rules:
         path = shipped.get(source) or Path(source).expanduser()
         if not path.suffix and not path.exists():
             raise unknown("rule file", source, shipped)
-        content = _read(path)
+        content = _shipped(path) if source in shipped else _read(path)
         with _blaming(str(path)):
             _keys(content, {"rules": dict, "partitions": dict})
         for name, entry in content.get("rules", {}).items():
@@ -121,6 +121,9 @@ def partitioned_forms() -> dict[str, Pattern]:
 
 def _read(path: Path) -> Any:
     return OmegaConf.to_container(read_yaml(path))
+
+
+_shipped = functools.cache(_read)  # every loop body and branch asks for them
 
 
 @contextmanager

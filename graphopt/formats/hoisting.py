@@ -33,12 +33,18 @@ def hoist_reads(graph: Graph, library: Library, report: PassReport) -> None:
             continue
         functions = [library[loop.attr(key).func.name] for key in ("body", "cond")]
         if any(_may_write(proto) for function in functions for proto in function.node_def):
+            if any(_is_remote(where, loop, tensor) for tensor in loop.inputs):
+                report.skip(loop.name, "the loop may write, so each iteration reads for itself")
             continue
         # What only an input waits for could be overtaken. The read keeps the control inputs.
         earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
         if ports := _invariant_ports(where, loop, earlier, *functions):
             report.rewrote("hoisted read", loop.name, f"{len(ports)} variables")
             _hoist(graph, library, where, loop, ports, any(map(may_wait, earlier)))
+
+
+def _is_remote(where: Placement, loop: Node, handle: Tensor) -> bool:
+    return handle.node.op == "VarHandleOp" and where.host(handle.node) != where.host(loop)
 
 
 def _may_write(proto: Any) -> bool:
@@ -74,7 +80,7 @@ def _invariant_ports(
 
     def is_invariant(port: int) -> bool:
         handle = loop.inputs[port]
-        if handle.node.op != "VarHandleOp" or where.host(handle.node) == where.host(loop):
+        if not _is_remote(where, loop, handle):
             return False
         if storage_of(handle) in written or any(_is_untraced(each) for each in written):
             return False

@@ -102,7 +102,7 @@ class Effects(dict[Node, Nodes]):
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._lowered = graph, lowered(graph)
-        self._counts = ops.may_block if graph.runs_whole else ops.has_effect
+        self._runs_whole = graph.runs_whole
         self._outputs: dict[Node, list[Nodes | None]] = {}  # of the lowered nodes
         super().__init__(propagate(graph, NONE, self._of_node))
 
@@ -120,7 +120,8 @@ class Effects(dict[Node, Nodes]):
     def _of_node(self, node: Node, known: dict[Node, Nodes]) -> Nodes:
         if node in self._lowered:
             self._look_inside(node, known)
-        if self._counts(node.op) or node in known[node]:
+        counts = ops.may_block(node.op) if self._runs_whole else ops.leaves_trace(node.proto)
+        if counts or node in known[node]:
             return _own(node)
         if self._lowered:
             sources: list[Tensor | Node] = [*node.inputs, *node.controls]

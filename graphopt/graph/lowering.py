@@ -97,7 +97,7 @@ class _Tracer:
             if is_nested and (ports := self.ports(proto, len(given))):
                 made[proto.name] = [_substituted(origins, given) | waits for origins in ports]
             else:
-                own = [f"{signature.name}/{proto.name}"] if ops.has_effect(proto.op) else []
+                own = [f"{signature.name}/{proto.name}"] if ops.leaves_trace(proto) else []
                 made[proto.name] = [waits.union(own, *given)]
         results = [of(function.ret.get(arg.name, "")) for arg in signature.output_arg]
         return [*results, frozenset().union(*(of(f"^{n}") for n in function.control_ret.values()))]

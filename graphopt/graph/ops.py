@@ -27,7 +27,15 @@ _TRACELESS = re.compile(
     r"|Stack(Push|Pop)?(V2)?|TensorArray.*|Iterator(V2)?"
 )
 # May wait for another step or another worker, or hide an op that does.
-_BLOCKING = re.compile(r"Queue|Barrier|[Ss]tage|Mutex|Collective|Accumulator|PyFunc|Call|If|While")
+_BLOCKING = re.compile(
+    r"Queue|Barrier|[Ss]tage|Mutex|Collective|Accumulator|PyFunc|Call|If|Case|While"
+)
+# Their only state is a random generator's.
+_SAMPLER = re.compile(
+    r"Random(Uniform(Int)?|StandardNormal|Gamma|PoissonV2|Shuffle)|TruncatedNormal|Multinomial"
+    r"|(Uniform|LogUniform|FixedUnigram)CandidateSampler"
+)
+SEEDS = ("seed", "seed2")
 
 
 @functools.cache
@@ -69,6 +77,22 @@ def has_effect(op: str) -> bool:
         return True
     touches_state = known.is_stateful or any(arg.is_ref for arg in known.input_arg)
     return touches_state and not _TRACELESS.fullmatch(op)
+
+
+@functools.cache
+def takes_seeds(op: str) -> bool:
+    """By the op's definition, since a graph may leave out attributes that have their default."""
+    known = op_def(op)
+    return known is not None and {attr.name for attr in known.attr} >= {*SEEDS}
+
+
+def is_unseeded(proto: Any) -> bool:
+    return takes_seeds(proto.op) and not any(proto.attr[k].i for k in SEEDS if k in proto.attr)
+
+
+def leaves_trace(proto: Any) -> bool:
+    """Like `has_effect`, but nobody can tell that an unseeded sampler drew once more."""
+    return has_effect(proto.op) and not (_SAMPLER.fullmatch(proto.op) and is_unseeded(proto))
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Readies a graph for a benchmark. Both graphs get the same treatment, and no output shows it."""
 
-import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphopt.errors import WorkloadError
 from graphopt.graph.devices import Device
-from graphopt.graph.ops import op_def
+from graphopt.graph.ops import is_unseeded, op_def, takes_seeds
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.devices import all_nodes, move_nodes, task_of
 from graphopt.runtime.variables import REF_VARIABLES
@@ -32,7 +31,6 @@ _WRITES_FILES = {
 }
 _CACHES = {"CacheDataset", "CacheDatasetV2"}  # they write files if given a name
 _LOOPS = {"Enter", "RefEnter", "While", "StatelessWhile"}
-_SEEDS = ("seed", "seed2")
 
 
 def copy_of(proto: Any) -> Any:
@@ -71,7 +69,7 @@ def has_private_state(graph_def: Any, fetches: Sequence[str], worker: Task) -> b
 def may_draw_out_of_order(graph_def: Any, fetches: Sequence[str]) -> bool:
     """A loop's iterations overlap, and then race for the numbers of a random op, seeded or not."""
     ops = {node.op for node in _nodes_run(graph_def, fetches)}
-    return bool(ops & _LOOPS) and any(map(_takes_seeds, ops))
+    return bool(ops & _LOOPS) and any(map(takes_seeds, ops))
 
 
 def with_serial_loops(graph_def: Any) -> Any:
@@ -85,7 +83,7 @@ def with_serial_loops(graph_def: Any) -> Any:
 def seed_random_ops(graph_def: Any) -> None:
     """Gives each unseeded random op a seed that depends on its name alone, in place."""
     for node in all_nodes(graph_def):
-        if _takes_seeds(node.op) and not any(node.attr[key].i for key in _SEEDS):
+        if is_unseeded(node):
             name = [*node.experimental_debug_info.original_node_names, node.name][0]  # if inlined
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(name.encode())
 
@@ -143,13 +141,6 @@ def _nodes_run(graph_def: Any, fetches: Sequence[str]) -> Iterator[Any]:
 def _functions_called(node: Any) -> Iterator[Any]:
     for attr in node.attr.values():
         yield from [attr.func] if attr.HasField("func") else attr.list.func
-
-
-@functools.cache
-def _takes_seeds(op: str) -> bool:
-    """By the op's definition, since a graph may leave out attributes that have their default."""
-    definition = op_def(op)
-    return definition is not None and {attr.name for attr in definition.attr} >= {*_SEEDS}
 
 
 def _is_empty_string(node: Any) -> bool:

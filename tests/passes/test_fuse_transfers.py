@@ -305,3 +305,15 @@ def test_the_output_is_reproducible_and_can_be_optimized_again(compare):
         v1.train.import_meta_graph(first.meta_graph_def)
     with compare(again, [loss, train]) as both:
         both.run({x: np.ones([2, 4])})
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_only_a_seeded_draw_keeps_tensors_apart(compare, seed):
+    with model() as graph:
+        graph.seed, x = None, v1.placeholder(tf.float32, [])
+        sent = [x + 1, tf.floor(tf.random.uniform([], seed=seed))]
+        with ps():
+            total = tf.add_n([tf.square(each) for each in sent])
+    with compare(graph, total, ONLY) as both:
+        assert both.run({x: 2}) == 9
+        assert bool(both.rewrites("fuse_transfers")) == (seed is None)
