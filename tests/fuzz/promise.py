@@ -168,6 +168,8 @@ def check(case, target):
     report = result.report
     require(_bytes(trial.meta) == before, "the input was changed")
     if case.twice:  # point 5, one half of it a case
+        # The state is read by these names, which a new layout's collections no longer list.
+        result.meta_graph_def.collection_def["snapshots"].node_list.value.extend(trial.snapshots)
         result = trial.optimize(result.meta_graph_def)
     else:
         again = trial.optimize(trial.meta).meta_graph_def
