@@ -88,8 +88,11 @@ class Watchdog:
     def _devices(self, tasks: Sequence[Task]) -> dict[str, int]:
         """With the number that each drew when its task started. Blocks if one is out of reach."""
         target = self.cluster.target_of(self.client)
-        session = tf.compat.v1.Session(target, tf.Graph(), self.session_config(tasks))
+        with tf.Graph().as_default() as graph:
+            nothing = tf.no_op()
+        session = tf.compat.v1.Session(target, graph, self.session_config(tasks))
         try:
+            session.run(nothing)  # `list_devices` would keep the GIL while it waits for a task
             return {device.name: device.incarnation for device in session.list_devices()}
         finally:
             self.close(session)
