@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from graphopt.config.loading import load_run_config
 from graphopt.errors import ConfigError, GraphOptError
 from graphopt.runtime.cluster import Cluster, Task, split_address
+from graphopt.runtime.quiet import import_tensorflow
 from graphopt.runtime.remote import find_cluster
 
 _WARNING = "Anyone who can reach this port can run code on this machine, as this user."
@@ -36,8 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _serve(chosen: str | None, settings: Sequence[str]) -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     config = load_run_config(["cluster=remote", *settings])
+    import_tensorflow()
     cluster, own = find_cluster(config.cluster)
     task = _choose(cluster, chosen, own)
 

@@ -17,6 +17,7 @@ from graphopt.config.run import RunConfig
 from graphopt.errors import OutputError
 from graphopt.results import Progress, RunResult, UnwrittenOutput
 from graphopt.runtime.local import start_launcher
+from graphopt.runtime.quiet import import_tensorflow, wants_quiet
 from graphopt.tracking.record import Record
 from graphopt.tracking.store import Store
 
@@ -33,6 +34,7 @@ class _SharedRunner:
 
     def get(self) -> "Runner":
         if self._runner is None:
+            import_tensorflow()
             from graphopt.runner import Runner
 
             self._runner = self._stack.enter_context(Runner())
@@ -96,8 +98,7 @@ def hydra_jobs() -> Iterator[None]:
 
 
 def _quieten_libraries() -> None:
-    """TF_CPP_MIN_LOG_LEVEL=0 brings TensorFlow's logs back."""
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
+    if wants_quiet():
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         warnings.filterwarnings("ignore", module=r"(tensorflow|keras|tf_keras)\.")
         for name in ("tensorflow", "absl"):

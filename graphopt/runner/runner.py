@@ -1,7 +1,6 @@
 """Takes a workload through the stages of a run, and keeps what the next run can use again."""
 
 import logging
-import os
 from collections import Counter
 from contextlib import ExitStack
 from copy import deepcopy
@@ -29,6 +28,7 @@ from graphopt.runtime.cluster import Cluster
 from graphopt.runtime.devices import Needs, check_tasks
 from graphopt.runtime.health import wait_for_tasks
 from graphopt.runtime.local import LocalCluster, start_launcher
+from graphopt.runtime.quiet import wants_quiet
 from graphopt.runtime.remote import find_cluster
 from graphopt.runtime.stepper import Stepper
 from graphopt.runtime.timing import time_in_turn
@@ -139,7 +139,7 @@ def _run_on_coordinator(config: RunConfig, progress: Progress) -> RunResult:
 
 
 def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunResult:
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3":
+    if wants_quiet():
         logging.disable(logging.WARNING)
     workload = load_workload(config.workload, _target(config, None))
     assert isinstance(workload, StrategyWorkload)

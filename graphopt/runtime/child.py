@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 from graphopt.errors import ClusterError, GraphOptError
+from graphopt.runtime.quiet import import_tensorflow
 
 T = TypeVar("T")
 
@@ -83,4 +84,5 @@ def _end_with_owner(descriptor: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_owner, args=[int(sys.argv[1])], daemon=True).start()
+    import_tensorflow()
     _serve(Connection(int(sys.argv[1])))
