@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from graphopt.graph.effects import NONE
+from graphopt.graph.effects import NONE, Needs
 from graphopt.graph.graph import Graph
-from graphopt.passes import fuse_transfers
 from graphopt.passes.fuse_transfers import constants
 from graphopt.pipeline import PASSES
 from tests.fuzz.cases import cases
@@ -16,7 +15,7 @@ from tests.fuzz.promise import Broken, check
 
 
 def packs_ignore_who_needs_them(patch):
-    patch.setattr(fuse_transfers, "needs", lambda graph: dict.fromkeys(graph, NONE))
+    patch.setattr(Needs, "through", lambda *_: NONE)
 
 
 def copied_constants_keep_their_names(patch):

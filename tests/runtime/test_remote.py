@@ -2,7 +2,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import psutil
@@ -64,10 +63,15 @@ def test_a_command_that_is_stopped_frees_its_variables(run, cluster, ending, tmp
         cluster.kill(Task("worker", 0))
         cluster.start(Task("worker", 0))
         run("lookup", spec=cluster.spec)
-    deadline = time.monotonic() + 10
-    while held - ps.memory_info().rss < 100e6:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    # Some allocators keep what is freed, so it shows only in what the next run adds.
+    sizes = []
+
+    def measure(stage, *_):
+        if stage == "time":
+            sizes.append(ps.memory_info().rss)
+
+    run("ballast", "verify.enabled=false", spec=cluster.spec, progress=measure)
+    assert sizes[0] - held < 100e6  # a run holds 128 MiB
 
 
 def test_tasks_that_the_graph_does_not_use_may_be_absent(run, cluster, monkeypatch):
