@@ -22,8 +22,9 @@ from graphopt.formats.library import (
 from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
-from graphopt.graph.effects import Nodes, needs, step_nodes
+from graphopt.graph.effects import Nodes, Traces, effects, needs, step_nodes
 from graphopt.graph.graph import Graph
+from graphopt.graph.lowering import lowered
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
 from graphopt.graph.shapes import shape_from_proto, shapes, variable_of
@@ -76,16 +77,21 @@ class Rewriter:
         caller: Device,
         call: Node | None = None,
         wanted_by: Sequence[Nodes] = (),
+        given_after: Sequence[Traces] = (),
     ) -> tuple[str, Report]:
         """The name of the rewritten function, which is `name` if nothing could be improved.
 
-        `wanted_by` has the caller's roots that need each result, where it may run only in part.
+        Where it may run only in part, `wanted_by` has the caller's roots that need each result,
+        and `given_after` the side effects before each argument.
         """
         try:
             body = Body(self._library[name], self._library, arguments)
             graph = body.graph
             graph.client = caller
             graph.wanted_by = dict(zip((n.name for n in graph.fetches), wanted_by, strict=False))
+            graph.given_after = dict(
+                zip((n.name for n in body.arguments), given_after, strict=False)
+            )
             graph.streams_per_gpu = max(graph.streams_per_gpu, self.streams_per_gpu)
             if call is not None:
                 for node in body.nodes:
@@ -150,11 +156,12 @@ class Rewriter:
             # A branch may be on a ps task, as those of Keras's optimizers are.
             is_entry = self._portable and not graph.closed
             caller = Device() if is_entry else placement(graph).host(node)
-            wanted_by = needs(graph).results.get(node, []) if not self._portable else []
+            in_part = not self._portable and node in lowered(graph)
+            parts = (needs(graph).results[node], effects(graph).arguments(node)) if in_part else ()
             for reference in references(node.proto):
                 is_test = node.op in ops.LOOPS and reference.name == node.attr("cond").func.name
                 name, report = self.function(
-                    reference.name, arguments, caller, node, [] if is_test else wanted_by
+                    reference.name, arguments, caller, node, *(() if is_test else parts)
                 )
                 reports.append((node.name, report))
                 if name != reference.name:

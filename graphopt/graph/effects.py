@@ -5,7 +5,7 @@ needed by the same fetches and follow the same side effects.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from graphopt.graph import ops
@@ -16,6 +16,7 @@ from graphopt.graph.order import ancestors, propagate
 
 T = TypeVar("T")
 Nodes = frozenset[Node]
+Traces = frozenset[Hashable]  # nodes with an effect, or the effects inside one result
 Edge = tuple[Node, Tensor | Node]  # a user, and its input or the source of its control edge
 NONE: Nodes = frozenset()
 _MOST_EFFECTS = 1024
@@ -94,7 +95,7 @@ class Needs(dict[Node, Nodes]):
         self.results[node] = [*carried, union(wanted)] if node.op in ops.LOOPS else wanted
 
 
-class Effects(dict[Node, Nodes]):
+class Effects(dict[Node, Traces]):
     """For each node, the last side effects before it (itself, if it has one).
 
     A graph that runs whole has all of its effects anyway, so there only those that may block count.
@@ -102,49 +103,49 @@ class Effects(dict[Node, Nodes]):
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._lowered = graph, lowered(graph)
-        self._runs_whole = graph.runs_whole
-        self._outputs: dict[Node, list[Nodes | None]] = {}  # of the lowered nodes
-        super().__init__(propagate(graph, NONE, self._of_node))
+        self._outputs: dict[Node, list[Traces]] = {}  # of the lowered nodes
+        none: Traces = NONE
+        super().__init__(propagate(graph, none, self._of_node))
 
-    def through(self, user: Node, source: Tensor | Node) -> Nodes:
-        """Those before one input of the user, or one of its control edges."""
-        return self._through(user, source, self)
+    def of(self, source: Tensor | Node) -> Traces:
+        """Those before one tensor, or before a control edge from a node."""
+        return self._of(source, self)
 
-    def _through(self, user: Node, source: Tensor | Node, known: dict[Node, Nodes]) -> Nodes:
+    def arguments(self, node: Node) -> list[Traces]:
+        """Those before each argument of a lowered node's functions, in any turn of a loop."""
+        return [self.of(t) for t in (node.outputs if node.op in ops.LOOPS else node.inputs[1:])]
+
+    def _of(self, source: Tensor | Node, known: dict[Node, Traces]) -> Traces:
         node, port = (source.node, source.port) if isinstance(source, Tensor) else (source, -1)
-        if node not in self._outputs:
-            return known[node]
-        found = self._outputs[node][port]
-        return _own(user) if found is None else found
+        return self._outputs[node][port] if node in self._outputs else known[node]
 
-    def _of_node(self, node: Node, known: dict[Node, Nodes]) -> Nodes:
+    def _of_node(self, node: Node, known: dict[Node, Traces]) -> Traces:
+        graph = self._graph
         if node in self._lowered:
             self._look_inside(node, known)
-        counts = ops.may_block(node.op) if self._runs_whole else ops.leaves_trace(node.proto)
+        counts = ops.may_block(node.op) if graph.runs_whole else ops.leaves_trace(node.proto)
         if counts or node in known[node]:
             return _own(node)
+        if node.name in graph.given_after:
+            return graph.given_after[node.name]
         if self._lowered:
             sources: list[Tensor | Node] = [*node.inputs, *node.controls]
-            found = union([self._through(node, source, known) for source in sources])
+            found = union([self._of(source, known) for source in sources])
         else:
-            found = union([known[source] for source in self._graph.dag.predecessors(node)])
+            found = union([known[source] for source in graph.dag.predecessors(node)])
         # Past a limit, the node stands for all the effects before it.
         return found if len(found) <= _MOST_EFFECTS else _own(node)
 
-    def _look_inside(self, node: Node, known: dict[Node, Nodes]) -> None:
-        """The node stands for all that it can do, and a user for any lesser share of that."""
-        inputs = [self._through(node, tensor, known) for tensor in node.inputs]
-        waits = union([self._through(node, control, known) for control in node.controls])
+    def _look_inside(self, node: Node, known: dict[Node, Traces]) -> None:
+        inputs = [self._of(tensor, known) for tensor in node.inputs]
+        waits = [self._of(control, known) for control in node.controls]
 
-        def before(origins: Origins) -> tuple[Origins, Nodes]:
-            outside = union([waits, *(inputs[position] for position in positions(origins))])
-            return frozenset(each for each in origins if isinstance(each, str)), outside
+        def before(origins: Origins) -> Traces:
+            inside = frozenset(each for each in origins if isinstance(each, str))
+            own = [frozenset({(node, inside)})] if inside else []
+            return union([*own, *waits, *(inputs[position] for position in positions(origins))])
 
-        everything = before(union(self._lowered[node]))
-        self._outputs[node] = [
-            outside if not inside else _own(node) if (inside, outside) == everything else None
-            for inside, outside in map(before, self._lowered[node])
-        ]
+        self._outputs[node] = [before(origins) for origins in self._lowered[node]]
 
 
 needs, effects = analysis(Needs), analysis(Effects)

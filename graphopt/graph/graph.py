@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -42,6 +42,8 @@ class Graph:
         self.closed = closed  # a function's body: nothing inside it can be fetched or fed
         # For a body that a session may run in part: the outer roots that need each of its fetches.
         self.wanted_by: dict[str, frozenset[Node]] = {}
+        # And the caller's side effects that come before each of its arguments.
+        self.given_after: dict[str, frozenset[Hashable]] = {}
         self.client: Device | None = None  # the task that runs it, where the caller knows that
         self.fetches: dict[Node, None] = {}  # the step, which is what the passes speed up
         self.roots: dict[Node, None] = {}  # all that may be run by name, the fetches included

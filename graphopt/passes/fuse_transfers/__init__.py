@@ -47,7 +47,7 @@ def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: 
             crossing.destination,
             context.of(source),
             union(needed_by.through(user, source) for user in crossing.users),
-            effects_before.through(crossing.users[0], source),
+            effects_before.of(source),
             links.carrier(crossing),
         )
 

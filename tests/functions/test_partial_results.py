@@ -1,0 +1,95 @@
+"""A session may compute one result of a branch or a loop without the others."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.harness import model, ps, v1
+
+X = np.arange(4, dtype=np.float32)
+
+
+def vector():
+    return v1.placeholder(tf.float32, [4])
+
+
+def variable(name):
+    return v1.get_variable(name, [4], use_resource=True)
+
+
+def after_a_write(name, x):
+    with tf.init_scope():
+        counter = variable(name)
+    with tf.control_dependencies([counter.assign_add(tf.ones([4]), read_value=False)]):
+        return x + 1
+
+
+def on_ps(*values):
+    with ps():
+        sent = [tf.sin(value) for value in values]
+    return [2 * value for value in sent]
+
+
+def something_to_pack(x):
+    """A graph with no rewrite comes back as it was, with its calls."""
+    return tf.add_n(on_ps(x + 5, x + 6))
+
+
+def branch(step, x, *values):
+    return tf.cond(x[1] > 0, lambda: step(*values), lambda: list(values))
+
+
+def case(step, x, *values):
+    return tf.switch_case(tf.cast(x[1], tf.int32), [lambda: list(values), lambda: step(*values)])
+
+
+def loop(step, x, *values):
+    def body(turn, *carried):
+        return turn + 1, *step(*carried)
+
+    return tf.while_loop(lambda turn, *_: turn < 2, body, [0, *values], parallel_iterations=1)[1:]
+
+
+def nested(step, x, *values):
+    return loop(lambda *carried: branch(step, x, *carried), x, *values)
+
+
+FORMS = [branch, case, loop, nested]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pack_inside_does_not_run_the_write_before_another_argument(compare, form):
+    with model(1) as graph:
+        x = vector()
+        quiet, *others = form(on_ps, x, x + 2, x + 3, after_a_write("counter", x))
+        total = tf.add_n([quiet, *others])
+    with compare(graph, [total], grappler=False) as both:
+        both.run({x: X})
+        both.run({x: X}, [quiet])
+        assert both.rewrites("fuse_transfers")
+
+
+def test_a_pack_does_not_run_the_write_of_an_earlier_turn(compare):
+    def step(first, second):
+        first, second = on_ps(first, second)
+        return first, after_a_write("counter", second)
+
+    with model(1) as graph:
+        x = vector()
+        quiet, writing = loop(step, x, x + 2, x + 3)
+        total = quiet + writing
+    with compare(graph, [total], grappler=False) as both:
+        both.run({x: X})
+        both.run({x: X}, [quiet])
+
+
+def test_a_second_branch_keeps_the_writes_of_the_first_apart(compare):
+    with model(1) as graph:
+        x = vector()
+        written = branch(lambda a, b: [after_a_write("a", a), after_a_write("b", b)], x, x, 2 * x)
+        written = written[0].op.inputs[0].op.outputs[:2]  # past tf.cond's Identities
+        first, second = on_ps(*branch(lambda a, b: [a + 1, b + 1], x, *written))
+        total = first + second
+    with compare(graph, [total], grappler=False) as both:
+        both.run({x: X})
+        both.run({x: X}, [first])
