@@ -14,6 +14,7 @@ from graphopt.graph.devices import Device
 from graphopt.graph.effects import step_nodes
 from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
+from graphopt.graph.lowering import is_lowered
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import topological
 from graphopt.graph.shapes import Shapes
@@ -97,15 +98,19 @@ def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node
     @functools.cache
     def arrival(tensor: Tensor) -> Node:
         """A control edge from a fed node would run that node, and all before it."""
-        if graph.closed or not (tensor.node.inputs or tensor.node.controls):
+        if graph.runs_whole or not (tensor.node.inputs or tensor.node.controls):
             return tensor.node
         return _helper(graph, call, "Identity", [tensor], ())
+
+    def is_computed(tensor: Tensor) -> bool:
+        from_caller = tensor.node.name in graph.given_after and not tensor.is_handle
+        return bool(tensor.node.inputs or tensor.node.controls or from_caller)
 
     # Whatever the call waited for, each node that could start first waits for. Constants do not,
     # so that passes can still copy them.
     before = call.controls
     if in_session and not all(ops.is_pure(node.op) for node in body.nodes):
-        computed = (arrival(t) for t in passed.values() if t.node.inputs or t.node.controls)
+        computed = (arrival(t) for t in passed.values() if is_computed(t))
         before = tuple(dict.fromkeys([*before, *computed]))
     if len(before) > 1:
         before = (_helper(graph, call, "NoOp", [], before),)
@@ -122,7 +127,7 @@ def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node
         for result in body.results
     ]
     must_run = [outer_node(node) for node in body.must_run]
-    if graph.closed:
+    if graph.runs_whole:
         ends = must_run or [*(tensor.node for tensor in results), *before]
         if not any(call in user.controls for user in graph.users(call)):
             done = next(node for node in graph.fetches if node.op == "NoOp")
@@ -134,7 +139,13 @@ def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node
     else:
         # A session runs a call whole or not at all, and may fetch or feed it by name.
         used = step_nodes(body.graph)
-        unused = [arrival(tensor) for argument, tensor in passed.items() if argument not in used]
+        # A branch or a loop does not wait for an input that only its unused results take.
+        has_parts = any(is_lowered(node.proto) for node in used)
+        unused = [
+            arrival(tensor)
+            for argument, tensor in passed.items()
+            if argument not in used or (has_parts and not tensor.is_handle)
+        ]
         op = "IdentityN" if results else "NoOp"
         graph.replace({call: _helper(graph, call, op, results, [*must_run, *unused, *before])})
     return copies

@@ -93,3 +93,44 @@ def test_a_second_branch_keeps_the_writes_of_the_first_apart(compare):
     with compare(graph, [total], grappler=False) as both:
         both.run({x: X})
         both.run({x: X}, [first])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_inside_writes_only_for_the_results_that_use_it(compare, form):
+    with model(1) as graph:
+        x, label, counter = vector(), vector(), variable("counter")
+
+        @tf.function
+        def count(given):
+            return counter.assign_add(given) + 0
+
+        score, loss = form(lambda a, b: [something_to_pack(a), count(b)], x, x, label)
+    with compare(graph, [score, loss], grappler=False) as both:
+        both.run({x: X}, [score])
+        both.run({x: X, label: X})
+        assert "inlined call" in {done.kind for done in both.rewrites("functions")}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_inside_runs_the_write_before_an_argument_of_its_other_result(compare, form):
+    def step(value):
+        first, _ = tf.function(lambda a, b: (a + 1, b + 1))(value, after_a_write("counter", value))
+        return [something_to_pack(first)]
+
+    with model(1) as graph:
+        x = vector()
+        result = form(step, x, x)
+    with compare(graph, result, grappler=False) as both:
+        both.run({x: X})
+        assert both.report.changed
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_runs_the_write_before_an_argument_that_only_an_unused_result_takes(compare, form):
+    with model(1) as graph:
+        x = vector()
+        first = tf.function(lambda a, b: form(lambda c, d: [c + 1, d + 1], a, a, b)[0])
+        result = something_to_pack(first(x, after_a_write("counter", x)))
+    with compare(graph, [result], grappler=False) as both:
+        both.run({x: X})
+        assert both.rewrites("functions")
