@@ -16,6 +16,7 @@ from graphopt.graph.devices import Device
 from graphopt.graph.effects import step_nodes
 from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
+from graphopt.graph.lowering import Origins, lowered, positions
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.order import ancestors
 from graphopt.graph.placement import Placement, placement
@@ -28,6 +29,7 @@ _RESOURCE = tf.resource.as_datatype_enum
 def hoist_reads(graph: Graph, library: Library, report: PassReport) -> None:
     step, context, where = step_nodes(graph), frames(graph), placement(graph)
     may_wait = functools.cache(functools.partial(_may_wait, library))
+    parts = lowered(graph)
     for loop in [node for node in graph if node.op in ops.LOOPS and node in step]:
         if loop in graph.pinned or library.why_whole(loop) or context.of(loop) != TOP:
             continue
@@ -38,9 +40,23 @@ def hoist_reads(graph: Graph, library: Library, report: PassReport) -> None:
             continue
         # What only an input waits for could be overtaken. The read keeps the control inputs.
         earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
-        if ports := _invariant_ports(where, loop, earlier, *functions):
-            report.rewrote("hoisted read", loop.name, f"{len(ports)} variables")
-            _hoist(graph, library, where, loop, ports, any(map(may_wait, earlier)))
+        if not (ports := _invariant_ports(where, loop, earlier, *functions)):
+            continue
+        awaited: list[Tensor] = []
+        if slow := {node for node in earlier if may_wait(node)}:
+            awaited = _always_awaited(loop, parts.get(loop))
+            if not slow <= ancestors(tensor.node for tensor in awaited).keys():
+                report.skip(loop.name, "a variable may change while only some of its results wait")
+                continue
+        report.rewrote("hoisted read", loop.name, f"{len(ports)} variables")
+        _hoist(graph, library, where, loop, ports, awaited)
+
+
+def _always_awaited(loop: Node, results: list[Origins] | None) -> list[Tensor]:
+    """The inputs that every result needs. Waiting for another would run it for all of them."""
+    if results is None:
+        return list(loop.inputs)
+    return [loop.inputs[position] for position in positions(frozenset.intersection(*results))]
 
 
 def _is_remote(where: Placement, loop: Node, handle: Tensor) -> bool:
@@ -130,14 +146,22 @@ def _aliases(function: Any, names: Iterable[str]) -> set[str]:
 
 
 def _hoist(
-    graph: Graph, library: Library, where: Placement, loop: Node, ports: list[int], late: bool
+    graph: Graph,
+    library: Library,
+    where: Placement,
+    loop: Node,
+    ports: list[int],
+    awaited: list[Tensor],
 ) -> None:
-    """`late` reads wait for the loop's inputs."""
+    """The reads wait for the loop's control inputs, and for `awaited`."""
     proto, inputs, waits = NodeDef(), list(loop.inputs), list(loop.controls)
     proto.CopyFrom(loop.proto)
-    if late:
+    if awaited:
         here = Builder(graph, f"{loop.name}/hoisted", where[loop])
-        waits = [here.node("NoOp", after=loop.sources())]
+        # A control edge from a fed node would run that node.
+        arrivals = [here.node("Identity", tensor) for tensor in awaited if not tensor.is_handle]
+        handles = [tensor.node for tensor in awaited if tensor.is_handle]
+        waits = [here.node("NoOp", after=[*waits, *arrivals, *handles])]
     dtypes = {port: inputs[port].node.attr("dtype").type for port in ports}
     for port, dtype in dtypes.items():
         handle = inputs[port]

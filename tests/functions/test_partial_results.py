@@ -134,3 +134,14 @@ def test_a_call_runs_the_write_before_an_argument_that_only_an_unused_result_tak
     with compare(graph, [result], grappler=False) as both:
         both.run({x: X})
         assert both.rewrites("functions")
+
+
+def test_a_read_before_a_loop_does_not_wait_for_the_input_of_another_result(compare):
+    with model(1) as graph:
+        x, label, weight = vector(), vector(), variable("weight")
+        slow = tf.ensure_shape(tf.queue.FIFOQueue(1, tf.float32).size(), [])
+        start = label + tf.cast(slow, tf.float32)
+        score, loss = loop(lambda a, b: [a * weight, b + 1], x, x, start)
+    with compare(graph, [score, loss], grappler=False) as both:
+        both.run({x: X}, [score])
+        both.run({x: X, label: X})
