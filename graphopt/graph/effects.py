@@ -47,6 +47,7 @@ class Needs(dict[Node, Nodes]):
         self._graph, self._counts, self._lowered = graph, counts, lowered(graph)
         self._fed = {tensor.node for tensor in graph.feeds}
         self._whole = frozenset(list(graph.fetches)[:1])
+        self._edges = _edges_out(graph) if self._lowered else {}
         self._inputs: dict[Node, dict[Tensor, Nodes]] = {}  # of the lowered nodes
         self.results: dict[Node, list[Nodes]] = {}  # of their functions, and last their effects
         super().__init__(propagate(graph, NONE, self._of_node, backward=True))
@@ -65,12 +66,12 @@ class Needs(dict[Node, Nodes]):
         graph, counts = self._graph, self._counts
         if graph.closed and node in graph.fetches:
             return self._whole if graph.runs_whole else graph.wanted_by.get(node.name) or _own(node)
-        users = [u for u in graph.dag.successors(node) if counts is None or counts(node, u)]
         if self._lowered:
-            edges = [(user, source) for user in users for source in _edges(node, user)]
+            edges = [e for e in self._edges[node] if counts is None or counts(node, e[0])]
             roots = union([self._through(user, source, known) for user, source in edges])
         else:
-            roots = union([known[user] for user in users])
+            users = graph.dag.successors(node)
+            roots = union([known[user] for user in users if counts is None or counts(node, user)])
         named = _own(node) if node in graph.roots and not graph.closed else NONE
         if node in self._lowered:
             self._look_inside(node, edges, named, known)
@@ -87,8 +88,11 @@ class Needs(dict[Node, Nodes]):
             wanted[port] |= self._through(user, source, known)
         inputs: defaultdict[Tensor, Nodes] = defaultdict(frozenset)
         carried = [NONE] * len(node.inputs)
+        used: defaultdict[Nodes, set[int | str]] = defaultdict(set)
         for roots, origins in zip(wanted, ports, strict=True):
-            for position in positions(origins) if roots else ():
+            used[roots] |= origins
+        for roots, either in used.items():
+            for position in positions(either) if roots else ():
                 inputs[node.inputs[position]] |= roots
                 carried[position] |= roots
         self._inputs[node] = {} if node in self._fed else inputs
@@ -155,6 +159,11 @@ def _own(node: Node) -> Nodes:
     return frozenset({node})
 
 
-def _edges(source: Node, user: Node) -> list[Tensor | Node]:
-    data = [tensor for tensor in source.outputs if tensor in user.inputs]
-    return [*data, source] if source in user.controls else [*data]
+def _edges_out(graph: Graph) -> dict[Node, list[Edge]]:
+    edges: dict[Node, list[Edge]] = {node: [] for node in graph}
+    for user in graph:
+        for tensor in user.inputs:
+            edges[tensor.node].append((user, tensor))
+        for control in user.controls:
+            edges[control].append((user, control))
+    return edges

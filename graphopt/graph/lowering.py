@@ -34,7 +34,7 @@ def lowered(graph: Graph) -> dict[Node, list[Origins]]:
     return {n: ports for n, ports in found.items() if ports and len(ports) == len(n.outputs) + 1}
 
 
-def positions(origins: Origins) -> list[int]:
+def positions(origins: Iterable[int | str]) -> list[int]:
     return sorted(each for each in origins if isinstance(each, int))
 
 
@@ -63,10 +63,11 @@ class _Tracer:
         every_turn = waited.union(*test)
         if len(carried) != inputs:
             raise ValueError
-        ports = [own | every_turn | {position} for position, own in enumerate(carried)]
-        while (wider := [_substituted(origins, ports) for origins in ports]) != ports:
-            ports = wider
-        return [*ports, every_turn.union(*ports)]
+        shared = {origins: origins for origins in carried}  # one object compares at once
+        carried = [shared[origins] for origins in carried]
+        always = _through_turns(every_turn, carried)
+        ports = [_through_turns({position}, carried, always) for position in range(inputs)]
+        return [*ports, always.union(*ports)]
 
     def _function(self, name: str, inputs: int) -> list[Origins]:
         if name not in self._known:
@@ -107,6 +108,18 @@ def _node_name(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
 
 
+def _through_turns(
+    start: Iterable[int | str], carried: Sequence[Origins], known: Origins = frozenset()
+) -> Origins:
+    """With all that each loop variable among them is made from in earlier turns."""
+    found = known.union(start)
+    new = found - known
+    while new:
+        new = frozenset().union(*{carried[position] for position in positions(new)}) - found
+        found |= new
+    return found
+
+
 def _substituted(origins: Origins, given: Sequence[Origins]) -> Origins:
     """With the origins of each input in place of its position."""
-    return frozenset().union(*(given[o] if isinstance(o, int) else [o] for o in origins))
+    return frozenset().union(*{given[o] if isinstance(o, int) else (o,) for o in origins})
