@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from graphopt.formats.library import Library, passed_through, references
+from graphopt.formats.library import Library, identities, passed_through, references
 from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.devices import Device
@@ -126,7 +126,7 @@ def _data_flow(body: Any) -> "nx.DiGraph[str]":
     """Between the names of nodes and arguments, and on into the next iteration."""
     flow: nx.DiGraph[str] = nx.DiGraph()
     for proto in body.node_def:
-        flow.add_edges_from((_node_of(name), proto.name) for name in proto.input if name[0] != "^")
+        flow.add_edges_from((_node_of(i), proto.name) for i in proto.input if i[:1] != "^")
     for argument, result in zip(body.signature.input_arg, body.signature.output_arg, strict=True):
         flow.add_edge(_node_of(body.ret[result.name]), argument.name)
     return flow
@@ -139,7 +139,7 @@ def _node_of(name: str) -> str:
 def _aliases(function: Any, names: Iterable[str]) -> set[str]:
     """Arguments or nodes, and the Identities that pass them on."""
     found = set(names)
-    copies = {p.name: _node_of(p.input[0]) for p in function.node_def if p.op == "Identity"}
+    copies = {p.name: _node_of(p.input[0]) for p in identities(function)}
     while more := {name for name, source in copies.items() if source in found} - found:
         found |= more
     return found

@@ -62,14 +62,25 @@ class Library(dict[str, Any]):
             return "its function is marked to be kept as one unit"
         if node.op in CALLS:
             return "it has an executor of its own" if node.attr("executor_type").s else None
+        if node.op in LOOPS and not self._fits_loop(node):
+            return "its functions do not fit it"
         if not is_lowered(node.proto):
             return "TensorFlow runs all of it on one device"
         return None
 
+    def _fits_loop(self, loop: Node) -> bool:
+        body, cond = (self[loop.attr(key).func.name].signature for key in ("body", "cond"))
+        lists = body.input_arg, body.output_arg, cond.input_arg
+        return all(len(args) == len(loop.inputs) for args in lists)
+
+
+def identities(function: Any) -> list[Any]:
+    return [proto for proto in function.node_def if proto.op == "Identity" and proto.input]
+
 
 def passed_through(body: Any) -> set[int]:
     """The positions at which a loop's body returns its own argument."""
-    copies = {f"{n.name}:output:0": n.input[0] for n in body.node_def if n.op == "Identity"}
+    copies = {f"{n.name}:output:0": n.input[0] for n in identities(body)}
     kept = set()
     pairs = zip(body.signature.input_arg, body.signature.output_arg, strict=False)
     for position, (argument, result) in enumerate(pairs):

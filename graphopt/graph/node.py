@@ -126,7 +126,14 @@ class Arg(NamedTuple):
 
 
 _RESOURCE = tf.resource.as_datatype_enum
-_dtype = functools.cache(tf.as_dtype)
+
+
+@functools.cache
+def _dtype(number: int) -> Any:
+    try:
+        return tf.as_dtype(number)
+    except TypeError:
+        raise GraphError("a node lacks the type of its output") from None
 
 
 @functools.cache

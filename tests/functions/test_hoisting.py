@@ -1,11 +1,13 @@
 """Variables that a loop only reads."""
 
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
 
+import graphopt
 from tests.harness import model, ps, v1
 
 
@@ -115,3 +117,28 @@ def test_a_variable_that_is_used_on_its_own_task_stays_there(compare):
         result = tf.identity(recur(step, tf.ones([1, 64])))
     with compare(graph, [result]) as both:
         assert not hoisted(both)
+
+
+def identities(function):
+    return [node for node in function.node_def if node.op == "Identity"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda function: function.signature.input_arg.pop(),
+        lambda function: function.signature.output_arg.pop(),
+        lambda function: function.node_def[0].input.append(""),
+        lambda function: [node.ClearField("input") for node in identities(function)],
+        lambda function: [node.ClearField("attr") for node in identities(function)],
+    ],
+)
+@pytest.mark.parametrize("which", ["body", "cond"])
+def test_a_damaged_function_is_refused_or_left_to_tensorflow(which, damage):
+    with model(1) as graph:
+        weight = v1.get_variable("weight", initializer=1.0)
+        result = tf.identity(recur(lambda x: x + weight, 0.0))
+    graph_def = graph.as_graph_def()
+    damage(next(each for each in graph_def.library.function if which in each.signature.name))
+    with contextlib.suppress(graphopt.GraphOptError):
+        graphopt.optimize_graph(graph_def, [result])
