@@ -12,13 +12,7 @@ from graphopt.errors import ConfigError, GraphError
 from graphopt.formats.function import Argument, Body, colocate_with_resources
 from graphopt.formats.hoisting import hoist_reads
 from graphopt.formats.inlining import MAX_DEPTH, inline_calls
-from graphopt.formats.library import (
-    DATASET_LOOP,
-    FUNCTIONAL,
-    Library,
-    passed_through,
-    references,
-)
+from graphopt.formats.library import DATASET_LOOP, Library, passed_through, references
 from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
@@ -53,7 +47,7 @@ class Rewriter:
     def graph(self, graph: Graph) -> Report:
         """Rewrites it in place. If the report has no change, go on with the original instead."""
         self.streams_per_gpu = graph.streams_per_gpu
-        if not any(node.op in FUNCTIONAL for node in graph):
+        if not any(node.op in ops.FUNCTIONAL for node in graph):
             return self._passes(graph)
         return self._inlined_graph(graph, inline_calls(graph, self._library))
 
@@ -147,7 +141,9 @@ class Rewriter:
         """Points the nodes at rewritten functions. Gives a report for each function."""
         reports = []
         changed = []
-        for node in [node for node in nodes if node.op in FUNCTIONAL or node.op == DATASET_LOOP]:
+        for node in [
+            node for node in nodes if node.op in ops.FUNCTIONAL or node.op == DATASET_LOOP
+        ]:
             reason = self._library.why_whole(node)
             if reason or self._depth == MAX_DEPTH:
                 stage.skip(node.name, reason or "it is nested too deeply")
@@ -197,7 +193,7 @@ def refuse_new_layouts(config: OptimizerConfig, owner: str) -> None:
 def _first_user(graph: Graph, handle: Node) -> Node:
     """An op that runs where the resource lives, or else the handle itself."""
     users = graph.consumers(handle.output())
-    return next((u for u in users if u.op not in FUNCTIONAL and not ops.is_pure(u.op)), handle)
+    return next((u for u in users if u.op not in ops.FUNCTIONAL and not ops.is_pure(u.op)), handle)
 
 
 def _share_scalar_reads(body: Body) -> None:
@@ -224,7 +220,7 @@ def _describe(graph: Graph, tensor: Tensor) -> Argument:
     if tensor.dtype != tf.resource:
         return Argument(shapes(graph).of(tensor))
     where = placement(graph)
-    device = str(where[tensor.node]) if tensor.node.op not in FUNCTIONAL else ""
+    device = str(where[tensor.node]) if tensor.node.op not in ops.FUNCTIONAL else ""
     if (variable := variable_of(tensor)) is None:
         return Argument(device=device)
     name = variable.attr("shared_name").s.decode(errors="replace") or variable.name

@@ -17,7 +17,8 @@ from graphopt.config.passes import OptimizerConfig
 from graphopt.errors import GraphError
 from graphopt.formats import tf_private
 from graphopt.formats.function import Argument
-from graphopt.formats.library import CALLS, Library
+from graphopt.formats.library import Library
+from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Node
 from graphopt.graph.shapes import shape_from_proto
@@ -155,7 +156,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         passed = {a.handle.ref(): b.handle for a, b in zip(stand_ins, given, strict=False)}
         result = self.original(*args, **kwargs)
         graph = tf.compat.v1.get_default_graph()
-        calls = [op for op in graph.get_operations() if op.type in CALLS]
+        calls = [op for op in graph.get_operations() if op.type in ops.CALLS]
         if calls:
             with collection_paused():
                 self.reports.append(_rewrite(calls[-1], passed, self._settings))

@@ -11,7 +11,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphopt.errors import GraphError
-from graphopt.formats.library import FUNCTIONAL, Library
+from graphopt.formats.library import Library
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -204,8 +204,8 @@ def _drop_implied_controls(graph: Graph, hub: Node) -> None:
     pending = list(hub.controls)
     while pending:
         # One result of a call, a loop or a branch says nothing of its other inputs and effects.
-        if (node := pending.pop()).op not in FUNCTIONAL:
-            sources = {s for s in node.sources() if s.op not in FUNCTIONAL} - implied
+        if (node := pending.pop()).op not in ops.FUNCTIONAL:
+            sources = {s for s in node.sources() if s.op not in ops.FUNCTIONAL} - implied
             implied |= sources
             pending += sources
     graph.rewire(hub, controls=[control for control in hub.controls if control not in implied])

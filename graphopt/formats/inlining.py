@@ -8,7 +8,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphopt.errors import GraphError
 from graphopt.formats.function import Body
-from graphopt.formats.library import CALLS, Library
+from graphopt.formats.library import Library
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.effects import step_nodes
@@ -39,7 +39,7 @@ def inline_calls(graph: Graph, library: Library, in_session: bool = True) -> lis
         except GraphError:
             return None
 
-    calls = [node for node in step_nodes(graph) if node.op in CALLS]
+    calls = [node for node in step_nodes(graph) if node.op in ops.CALLS]
     # Under a Switch or in a loop frame, each node would need an edge that holds it there.
     pending = [(call, 0) for call in calls if frames(graph).of(call) == TOP]
     inlined = []
@@ -52,7 +52,7 @@ def inline_calls(graph: Graph, library: Library, in_session: bool = True) -> lis
             copies = _inline(graph, call, body, in_session)
             needed = step_nodes(body.graph)
             pending += [
-                (new, depth + 1) for n, new in copies.items() if n.op in CALLS and n in needed
+                (new, depth + 1) for n, new in copies.items() if n.op in ops.CALLS and n in needed
             ]
     if inlined:
         graph.facts.pop(Shapes, None)  # more is known of the results now

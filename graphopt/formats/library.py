@@ -7,10 +7,8 @@ from typing import Any
 from graphopt.graph.graph import Graph
 from graphopt.graph.lowering import is_lowered
 from graphopt.graph.node import Node
-from graphopt.graph.ops import BRANCHES, LOOPS
+from graphopt.graph.ops import CALLS, LOOPS
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-FUNCTIONAL = CALLS | LOOPS | BRANCHES
 DATASET_LOOP = "ReduceDataset"  # what `for batch in dataset` becomes
 
 _XLA_MARKS = ("_XlaMustCompile", "_XlaCompile", "_tpu_replicate")

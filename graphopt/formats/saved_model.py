@@ -16,7 +16,7 @@ from graphopt.errors import GraphError, OutputError
 from graphopt.formats import tf_private
 from graphopt.formats.files import MAX_BYTES
 from graphopt.formats.function import colocate_with_resources
-from graphopt.formats.library import CALLS, Library
+from graphopt.formats.library import Library
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -58,7 +58,7 @@ def keep_function_names(original: Any, rewritten: Any) -> None:
     """Objects know their functions by name, so each rewritten one takes its original's place."""
     library = Library(rewritten.library.function)
     for old, new in zip(original.node, rewritten.node, strict=True):
-        if old.op in CALLS and (name := old.attr["f"].func.name) != new.attr["f"].func.name:
+        if old.op in ops.CALLS and (name := old.attr["f"].func.name) != new.attr["f"].func.name:
             library[name].CopyFrom(library[new.attr["f"].func.name])
             library[name].signature.name = new.attr["f"].func.name = name
     needed = {function.signature.name for function in library.used_by(rewritten.node)}
@@ -89,7 +89,7 @@ def spread(meta: Any, import_order: Sequence[str], tasks: int) -> Any:
             turn += 1
     for proto, node in zip(placed.graph_def.node, graph, strict=True):
         # A call's device would pass to the nodes inside it, and overrule their colocation.
-        default = Device() if node.op in CALLS else _WORKER
+        default = Device() if node.op in ops.CALLS else _WORKER
         proto.device = str(hosts.get(node, default).filled_from(_local(proto.device)))
     return placed
 
@@ -99,7 +99,10 @@ def _objects_in_turn(graph: Graph, meta: Any) -> list[Node | None]:
     objects = meta.object_graph_def
     handles: dict[int, Tensor] = {}
     for call in graph:
-        if call.op in CALLS and (name := call.attr("f").func.name) in objects.concrete_functions:
+        if (
+            call.op in ops.CALLS
+            and (name := call.attr("f").func.name) in objects.concrete_functions
+        ):
             captured = objects.concrete_functions[name].bound_inputs
             handles.update(zip(reversed(captured), reversed(call.inputs), strict=False))
     made = [n for n in tf_private.loading_order(objects) if objects.nodes[n].HasField("variable")]

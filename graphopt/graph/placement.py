@@ -119,7 +119,7 @@ def _colocation_groups(graph: Graph) -> list[list[Node]]:
     sets: UnionFind[Node] = UnionFind()
     for node in graph:
         leaders = [tensor.node for tensor in node.handles()]
-        if leaders and (node.op.endswith("PartitionedCall") or node.op in _MULTI_DEVICE):
+        if leaders and node.op in _MULTI_DEVICE:
             leaders = []  # the ops inside go to the handles; the call itself does not
         if leaders or node.ties:
             sets.union(node, *leaders, *node.ties)
@@ -130,6 +130,6 @@ def _colocation_groups(graph: Graph) -> list[list[Node]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-_MULTI_DEVICE = frozenset({"If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase"})
+_MULTI_DEVICE = ops.FUNCTIONAL | {"TPUPartitionedCall"}
 
 placement = analysis(Placement)

@@ -7,11 +7,10 @@ from typing import Any
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphopt.errors import WorkloadError
+from graphopt.graph import ops
 from graphopt.graph.devices import Device
-from graphopt.graph.ops import is_unseeded, op_def, takes_seeds
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.devices import all_nodes, move_nodes, task_of
-from graphopt.runtime.variables import REF_VARIABLES
 
 _WRITES_FILES = {
     "Save",
@@ -30,7 +29,7 @@ _WRITES_FILES = {
     "CreateSummaryDbWriter",
 }
 _CACHES = {"CacheDataset", "CacheDatasetV2"}  # they write files if given a name
-_LOOPS = {"Enter", "RefEnter", "While", "StatelessWhile"}
+_LOOPS = ops.ENTER | ops.LOOPS
 
 
 def copy_of(proto: Any) -> Any:
@@ -56,9 +55,9 @@ def refuse_file_writes(graph_def: Any, fetches: Sequence[str]) -> None:
 def has_private_state(graph_def: Any, fetches: Sequence[str], worker: Task) -> bool:
     """Whether a worker's copy of the step may use more state than other tasks' variables."""
     for node in _nodes_run(graph_def, fetches):
-        definition = op_def(node.op)
+        definition = ops.op_def(node.op)
         holds_state = not node.input and (definition is None or definition.is_stateful)
-        if node.op in (*REF_VARIABLES, "VarHandleOp"):
+        if node.op in ops.VARIABLES:
             if task_of(node.device, worker) == worker:
                 return True
         elif holds_state:
@@ -68,8 +67,8 @@ def has_private_state(graph_def: Any, fetches: Sequence[str], worker: Task) -> b
 
 def may_draw_out_of_order(graph_def: Any, fetches: Sequence[str]) -> bool:
     """A loop's iterations overlap, and then race for the numbers of a random op, seeded or not."""
-    ops = {node.op for node in _nodes_run(graph_def, fetches)}
-    return bool(ops & _LOOPS) and any(map(takes_seeds, ops))
+    kinds = {node.op for node in _nodes_run(graph_def, fetches)}
+    return bool(kinds & _LOOPS) and any(map(ops.takes_seeds, kinds))
 
 
 def with_serial_loops(graph_def: Any) -> Any:
@@ -83,7 +82,7 @@ def with_serial_loops(graph_def: Any) -> Any:
 def seed_random_ops(graph_def: Any) -> None:
     """Gives each unseeded random op a seed that depends on its name alone, in place."""
     for node in all_nodes(graph_def):
-        if is_unseeded(node):
+        if ops.is_unseeded(node):
             name = [*node.experimental_debug_info.original_node_names, node.name][0]  # if inlined
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(name.encode())
 
@@ -94,7 +93,7 @@ def worker_copy(graph_def: Any, first: Task, worker: Task) -> Any:
     copy = copy_of(graph_def)
     for node in copy.node:
         by_name = "use_node_name_sharing" in node.attr and node.attr["use_node_name_sharing"].b
-        if (node.op in REF_VARIABLES or by_name) and not node.attr["shared_name"].s:
+        if (node.op in ops.REF_VARIABLES or by_name) and not node.attr["shared_name"].s:
             node.attr["shared_name"].s = node.name.encode()
         if not Device.parse(node.device).job and "_class" not in node.attr:
             node.device = str(Device.parse(node.device)._replace(job=worker.job))

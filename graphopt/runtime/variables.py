@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphopt.graph.ops import REF_VARIABLES, VARIABLES
 from graphopt.report import Piece
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.devices import task_of
@@ -17,7 +18,6 @@ from graphopt.runtime.stepper import Array, Tensors
 Layouts = Mapping[str, Sequence[Piece]]
 Run = Callable[[Any, dict[Any, Any]], Any]  # Session.run, under a deadline
 
-REF_VARIABLES = ("Variable", "VariableV2")
 MESSAGE_BYTES = 1 << 28  # state moves in parts, as one message holds 2 GiB at most
 _MUTABLE_TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2")
 
@@ -38,7 +38,7 @@ def variables_of(graph_def: Any, layouts: Layouts) -> dict[str, Variable]:
     replaced = layouts.keys() - {piece.variable for pieces in layouts.values() for piece in pieces}
     found: dict[tuple[object, ...], Variable] = {}
     for node in graph_def.node:
-        if node.op in (*REF_VARIABLES, "VarHandleOp") and node.name not in replaced:
+        if node.op in VARIABLES and node.name not in replaced:
             dtype = tf.as_dtype(node.attr["dtype"].type)
             if dtype.is_numpy_compatible:
                 container, name = (_text(node, key) for key in ("container", "shared_name"))

@@ -8,7 +8,6 @@ from operator import or_
 
 import tensorflow as tf
 
-from graphopt.formats.library import FUNCTIONAL
 from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.cleanup import retire
@@ -111,7 +110,7 @@ class _Order:
 
         def surely_above(node: Node, known: dict[Node, int]) -> int:
             # The ops inside a call, a loop or a branch wait only for the inputs that they use.
-            sources = node.controls if node.op in FUNCTIONAL else node.sources()
+            sources = node.controls if node.op in ops.FUNCTIONAL else node.sources()
             return reduce(or_, (known[source] for source in sources), bits.get(node, 0))
 
         self._above = propagate(graph, 0, marks_above)
