@@ -12,7 +12,7 @@ from graphopt.errors import ConfigError, GraphError
 from graphopt.formats.function import Argument, Body, colocate_with_resources
 from graphopt.formats.hoisting import hoist_reads
 from graphopt.formats.inlining import MAX_DEPTH, inline_calls
-from graphopt.formats.library import DATASET_LOOP, Library, passed_through, references
+from graphopt.formats.library import DATASET_LOOP, Library, passed_through
 from graphopt.graph import ops
 from graphopt.graph.check import check
 from graphopt.graph.devices import Device
@@ -21,6 +21,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.lowering import lowered
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
+from graphopt.graph.protos import references
 from graphopt.graph.shapes import shape_from_proto, shapes, variable_of
 from graphopt.graph.streams import inherit_mark
 from graphopt.pipeline import run_pipeline

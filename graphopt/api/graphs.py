@@ -20,6 +20,7 @@ from graphopt.formats.library import Library
 from graphopt.formats.meta_graph import declare_meta_graph, output_names, to_meta_graph_def
 from graphopt.formats.saved_model import INIT_SIGNATURE, has_objects, keep_function_names
 from graphopt.graph.graph import Graph
+from graphopt.graph.protos import copy_of, node_name
 from graphopt.graph.streams import session_config
 from graphopt.nested import Rewriter, refuse_new_layouts
 from graphopt.report import Report
@@ -79,13 +80,12 @@ def _rewrite(
     if objects:
         refuse_new_layouts(settings, "the SavedModel")
         signatures = (value for key, value in meta.signature_def.items() if key != INIT_SIGNATURE)
-        served = {name.partition(":")[0] for each in signatures for name in output_names(each)}
+        served = {node_name(name) for each in signatures for name in output_names(each)}
         report = rewriter.callees(graph, served)
     else:
         report = rewriter.graph(graph)
     if library and not report.changed:  # inlining alone gains nothing
-        rewritten = GraphDef()
-        rewritten.CopyFrom(original)
+        rewritten = copy_of(original)
     else:
         rewritten = graph.to_graph_def()
         if objects:

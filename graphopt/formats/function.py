@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -16,9 +15,8 @@ from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
+from graphopt.graph.protos import TIE, copy_of
 from graphopt.graph.shapes import Shape
-
-_TIE = b"loc:@"
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,7 @@ class Body:
 
     def to_function(self) -> Any:
         """A FunctionDef with the original's signature."""
-        graph, function = self.graph, FunctionDef()
-        function.CopyFrom(self._function)
+        graph, function = self.graph, copy_of(self._function)
         for field in ("node_def", "ret", "control_ret"):
             function.ClearField(field)
         function.signature.ClearField("control_output")
@@ -182,7 +179,7 @@ def _mend_ties(protos: Sequence[Any]) -> None:
     TensorFlow keeps the nodes that name the same absent node together, so they are tied to the
     first of them.
     """
-    marks = {_TIE + proto.name.encode() for proto in protos}
+    marks = {TIE + proto.name.encode() for proto in protos}
     groups: defaultdict[bytes, list[Any]] = defaultdict(list)
     for proto in protos:
         for mark in proto.attr["_class"].list.s if "_class" in proto.attr else ():
@@ -193,7 +190,7 @@ def _mend_ties(protos: Sequence[Any]) -> None:
             ties = proto.attr["_class"].list.s
             ties.remove(mark)
             if proto is not first:
-                ties.append(_TIE + first.name.encode())
+                ties.append(TIE + first.name.encode())
             elif not ties:
                 del proto.attr["_class"]
 

@@ -6,10 +6,8 @@ from typing import Any
 
 import networkx as nx
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from graphopt.formats.library import Library, identities, passed_through, references
+from graphopt.formats.library import Library, identities, passed_through
 from graphopt.graph import ops
 from graphopt.graph.builder import Builder
 from graphopt.graph.devices import Device
@@ -20,6 +18,7 @@ from graphopt.graph.lowering import Origins, lowered, positions
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.order import ancestors
 from graphopt.graph.placement import Placement, placement
+from graphopt.graph.protos import copy_of, node_name, references
 from graphopt.graph.shapes import Shapes, shapes, storage_of
 from graphopt.report import PassReport
 
@@ -126,20 +125,16 @@ def _data_flow(body: Any) -> "nx.DiGraph[str]":
     """Between the names of nodes and arguments, and on into the next iteration."""
     flow: nx.DiGraph[str] = nx.DiGraph()
     for proto in body.node_def:
-        flow.add_edges_from((_node_of(i), proto.name) for i in proto.input if i[:1] != "^")
+        flow.add_edges_from((node_name(i), proto.name) for i in proto.input if i[:1] != "^")
     for argument, result in zip(body.signature.input_arg, body.signature.output_arg, strict=True):
-        flow.add_edge(_node_of(body.ret[result.name]), argument.name)
+        flow.add_edge(node_name(body.ret[result.name]), argument.name)
     return flow
-
-
-def _node_of(name: str) -> str:
-    return name.partition(":")[0]
 
 
 def _aliases(function: Any, names: Iterable[str]) -> set[str]:
     """Arguments or nodes, and the Identities that pass them on."""
     found = set(names)
-    copies = {p.name: _node_of(p.input[0]) for p in identities(function)}
+    copies = {p.name: node_name(p.input[0]) for p in identities(function)}
     while more := {name for name, source in copies.items() if source in found} - found:
         found |= more
     return found
@@ -154,8 +149,7 @@ def _hoist(
     awaited: list[Tensor],
 ) -> None:
     """The reads wait for the loop's control inputs, and for `awaited`."""
-    proto, inputs, waits = NodeDef(), list(loop.inputs), list(loop.controls)
-    proto.CopyFrom(loop.proto)
+    proto, inputs, waits = copy_of(loop.proto), list(loop.inputs), list(loop.controls)
     if awaited:
         here = Builder(graph, f"{loop.name}/hoisted", where[loop])
         # A control edge from a fed node would run that node.
@@ -193,8 +187,7 @@ def _hoist(
 
 
 def _taking_values(original: Any, dtypes: dict[int, int], returns_them: bool) -> Any:
-    function = FunctionDef()
-    function.CopyFrom(original)
+    function = copy_of(original)
     signature, renamed = function.signature, {}
     for port, dtype in dtypes.items():
         for arg in (signature.input_arg[port], *signature.output_arg[port : port + returns_them]):
@@ -205,7 +198,7 @@ def _taking_values(original: Any, dtypes: dict[int, int], returns_them: bool) ->
         function.resource_arg_unique_id.pop(port, None)
         aliases = _aliases(function, [signature.input_arg[port].name])
         for proto in function.node_def:
-            if proto.input and _node_of(proto.input[0]) in aliases:
+            if any(name[:1] != "^" and node_name(name) in aliases for name in proto.input[:1]):
                 renamed[f"{proto.name}:value:0"] = f"{proto.name}:output:0"
                 proto.op, proto.device = "Identity", ""
                 proto.ClearField("experimental_type")

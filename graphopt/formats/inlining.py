@@ -17,6 +17,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.lowering import is_lowered
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import topological
+from graphopt.graph.protos import copy_of
 from graphopt.graph.shapes import Shapes
 from graphopt.graph.streams import inherit_mark
 
@@ -152,8 +153,7 @@ def _inline(graph: Graph, call: Node, body: Body, in_session: bool) -> dict[Node
 
 
 def _copied(node: Node, call: Node) -> Any:
-    proto = NodeDef()
-    proto.CopyFrom(node.proto)
+    proto = copy_of(node.proto)
     proto.name = f"{call.name}/{node.name}"
     if not proto.experimental_debug_info.original_node_names:
         proto.experimental_debug_info.original_node_names.append(node.name)

@@ -1,13 +1,14 @@
-"""A graph's functions by name, and the nodes that refer to them."""
+"""A graph's functions by name, and which of them may be rewritten."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from graphopt.graph.graph import Graph
 from graphopt.graph.lowering import is_lowered
 from graphopt.graph.node import Node
 from graphopt.graph.ops import CALLS, LOOPS
+from graphopt.graph.protos import references
 
 DATASET_LOOP = "ReduceDataset"  # what `for batch in dataset` becomes
 
@@ -90,20 +91,6 @@ def passed_through(body: Any) -> set[int]:
         if source == argument.name:
             kept.add(position)
     return kept
-
-
-def references(proto: Any) -> list[Any]:
-    """The NameAttrLists by which a NodeDef names functions. Editing one edits the node."""
-    return list(_references(proto.attr))
-
-
-def _references(attrs: Any) -> Iterator[Any]:
-    for key in sorted(attrs):
-        value = attrs[key]
-        if (kind := value.WhichOneof("value")) == "func":
-            yield value.func
-        elif kind == "list":
-            yield from value.list.func
 
 
 def _is_set(attrs: Any, keys: Iterable[str]) -> bool:

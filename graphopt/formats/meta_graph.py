@@ -8,13 +8,14 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef, WhileContextDef
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
 from tensorflow.core.protobuf.queue_runner_pb2 import QueueRunnerDef
 from tensorflow.core.protobuf.saver_pb2 import SaverDef
 
 from graphopt.errors import GraphError
 from graphopt.graph.graph import Graph, NewVariable
 from graphopt.graph.node import Node
+from graphopt.graph.protos import copy_of, node_name
 
 _KEYS = tf.compat.v1.GraphKeys
 _CONTEXTS = {_KEYS.COND_CONTEXT: CondContextDef, _KEYS.WHILE_CONTEXT: WhileContextDef}
@@ -28,7 +29,7 @@ def declare_meta_graph(graph: Graph, meta: Any) -> None:
     """Tells the graph what the MetaGraph lets its users run, feed and look up."""
 
     def nodes(names: Any) -> dict[Node, None]:
-        found = (graph.find(name.lstrip("^").partition(":")[0]) for name in names)
+        found = (graph.find(node_name(name)) for name in names)
         return dict.fromkeys(node for node in found if node)
 
     runnable, named, fed = _strings(meta.saver_def), [], [meta.saver_def.filename_tensor_name]
@@ -71,8 +72,7 @@ def assets_of(meta: Any) -> list[Any]:
 
 def to_meta_graph_def(graph: Graph, original: Any, graph_def: Any) -> Any:
     """The original MetaGraphDef around the rewritten graph."""
-    meta = MetaGraphDef()
-    meta.CopyFrom(original)
+    meta = copy_of(original)
     meta.graph_def.CopyFrom(graph_def)
     for key, collection in meta.collection_def.items():
         if key in _CONTEXTS:
@@ -142,7 +142,7 @@ def _relaid(graph: Graph, variables: list[Any]) -> list[Any]:
         successors.setdefault(new.like, []).append(new)
     entries = []
     for old in variables:
-        name = old.variable_name.partition(":")[0]
+        name = node_name(old.variable_name)
         if name not in graph.layouts:
             entries.append(old)
         entries += [_variable_def(new, old) for new in successors.get(name, ())]

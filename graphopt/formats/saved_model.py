@@ -22,6 +22,7 @@ from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
+from graphopt.graph.protos import copy_of
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
@@ -73,8 +74,7 @@ def spread(meta: Any, import_order: Sequence[str], tasks: int) -> Any:
 
     `import_order` has the node names in the order that TensorFlow imports them.
     """
-    placed = type(meta)()
-    placed.CopyFrom(meta)
+    placed = copy_of(meta)
     if _has_own_tasks(meta):
         return placed
     graph = Graph(meta.graph_def)
@@ -143,8 +143,7 @@ class SavedModelFolder:
 
     def write(self, graph: Any, output: Path) -> Path:
         real = Path(os.path.realpath(self.destination(output)))
-        model = SavedModel()
-        model.CopyFrom(self.model)
+        model = copy_of(self.model)
         if graph != self.given:
             meta = model.meta_graphs[self.number]
             meta.CopyFrom(graph)

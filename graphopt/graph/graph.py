@@ -13,11 +13,11 @@ from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Arg, Node, Tensor
+from graphopt.graph.protos import TIE, copy_of
 from graphopt.graph.streams import streams_in
 from graphopt.report import Piece
 
 T = TypeVar("T")
-_TIE = b"loc:@"
 
 
 @dataclass
@@ -95,14 +95,13 @@ class Graph:
         if len(names) > len(node.inputs):
             node.controls = tuple(self.node(name[1:]) for name in names if name[:1] == "^")
         if "_class" in node.proto.attr:
-            marks = [mark for mark in node.proto.attr["_class"].list.s if mark.startswith(_TIE)]
-            node.ties = tuple(self.node(m[len(_TIE) :].decode(errors="replace")) for m in marks)
+            marks = [mark for mark in node.proto.attr["_class"].list.s if mark.startswith(TIE)]
+            node.ties = tuple(self.node(m[len(TIE) :].decode(errors="replace")) for m in marks)
             for leader in node.ties:
                 self._followers[leader][node] = None
 
     def to_graph_def(self) -> Any:
-        graph_def = GraphDef()
-        graph_def.CopyFrom(self.shell)
+        graph_def = copy_of(self.shell)
         graph_def.node.extend([self.node_def(node) for node in self])
         return graph_def
 
@@ -114,7 +113,7 @@ class Graph:
             proto.input[:] = [t.name if t.port else t.node.name for t in node.inputs]
             proto.input.extend(f"^{control.name}" for control in node.controls)
             if node.ties:
-                proto.attr["_class"].list.s[:] = [_TIE + tie.name.encode() for tie in node.ties]
+                proto.attr["_class"].list.s[:] = [TIE + tie.name.encode() for tie in node.ties]
             elif "_class" in proto.attr:
                 del proto.attr["_class"]
             node.edited = False

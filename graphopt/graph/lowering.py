@@ -12,6 +12,7 @@ import networkx as nx
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node
+from graphopt.graph.protos import node_name
 
 Origins = frozenset[int | str]  # positions of inputs, and names of the side effects inside
 _LOWER = "_lower_using_switch_merge"
@@ -85,12 +86,12 @@ class _Tracer:
         }
 
         def of(name: str) -> Origins:
-            ports = made[_node_name(name)]
+            ports = made[node_name(name)]
             return ports[-1 if len(ports) == 1 or name[0] == "^" else int(name.split(":")[-1])]
 
         order: nx.DiGraph[str] = nx.DiGraph()
         order.add_nodes_from(protos)
-        order.add_edges_from((_node_name(i), p.name) for p in function.node_def for i in p.input)
+        order.add_edges_from((node_name(i), p.name) for p in function.node_def for i in p.input)
         for proto in (protos[name] for name in nx.topological_sort(order) if name in protos):
             given = [of(name) for name in proto.input if name[:1] != "^"]
             waits = frozenset().union(*(of(name) for name in proto.input if name[:1] == "^"))
@@ -102,10 +103,6 @@ class _Tracer:
                 made[proto.name] = [waits.union(own, *given)]
         results = [of(function.ret.get(arg.name, "")) for arg in signature.output_arg]
         return [*results, frozenset().union(*(of(f"^{n}") for n in function.control_ret.values()))]
-
-
-def _node_name(reference: str) -> str:
-    return reference.removeprefix("^").partition(":")[0]
 
 
 def _through_turns(

@@ -14,6 +14,7 @@ from graphopt.api import optimize_graph
 from graphopt.config.run import RunConfig
 from graphopt.errors import ConfigError
 from graphopt.formats.saved_model import SavedModelFolder, has_objects
+from graphopt.graph.protos import copy_of
 from graphopt.graph.streams import streams_in
 from graphopt.nested import refuse_new_layouts
 from graphopt.report import GraphStats
@@ -72,8 +73,8 @@ class GraphTrial:
         return needs
 
     def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
-        stock = staging.copy_of(self._workload.graph_def)
-        optimized = staging.copy_of(self._result.graph_def)
+        stock = copy_of(self._workload.graph_def)
+        optimized = copy_of(self._result.graph_def)
         logical_gpus = devices.gpus_named(optimized)
         if streams_in(stock) == 1:
             devices.spread_gpus(stock, needs.streams)

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import timeline
 
+from graphopt.graph.protos import node_name
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.devices import check_placement
 from graphopt.runtime.staging import has_private_state, worker_copy
@@ -96,7 +97,7 @@ class _SessionStepper:
             others = []
         for prefix in (*others, first):
             for fetches, feed in program.setup:
-                targets = [prefix + name.partition(":")[0] for name in fetches]
+                targets = [prefix + node_name(name) for name in fetches]
                 self._run("setting up", targets, {prefix + name: feed[name] for name in feed})
 
     def step(self, number: int) -> Tensors:
@@ -159,7 +160,7 @@ def _outputs_and_targets(graph: Any, fetches: Sequence[str]) -> tuple[list[str],
             dtype = found.outputs[0].dtype
             found = found.outputs[0] if dtype == dtype.base_dtype else found
         if isinstance(found, tf.Operation) or not found.dtype.is_numpy_compatible:
-            targets[name.partition(":")[0]] = True
+            targets[node_name(name)] = True
         else:
             outputs[found.name] = True
     return list(outputs), list(targets)

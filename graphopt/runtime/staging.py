@@ -9,6 +9,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 from graphopt.errors import WorkloadError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
+from graphopt.graph.protos import copy_of, node_name, references
 from graphopt.runtime.cluster import Task
 from graphopt.runtime.devices import all_nodes, move_nodes, task_of
 
@@ -32,19 +33,13 @@ _CACHES = {"CacheDataset", "CacheDatasetV2"}  # they write files if given a name
 _LOOPS = ops.ENTER | ops.LOOPS
 
 
-def copy_of(proto: Any) -> Any:
-    copy = type(proto)()
-    copy.CopyFrom(proto)
-    return copy
-
-
 def refuse_file_writes(graph_def: Any, fetches: Sequence[str]) -> None:
     """A benchmark's state must never reach the user's checkpoints or logs."""
     nodes = list(_nodes_run(graph_def, fetches))
     blank = {node.name for node in nodes if _is_empty_string(node)}
     blank -= {node.name for node in nodes if not _is_empty_string(node)}  # in another function
     for node in nodes:
-        caches = node.op in _CACHES and _node_name(node.input[1]) not in blank
+        caches = node.op in _CACHES and node_name(node.input[1]) not in blank
         if caches or node.op in _WRITES_FILES:
             raise WorkloadError(
                 f"the step or its set-up would run {node.name} ({node.op}), which writes files. "
@@ -113,7 +108,7 @@ def _rename_functions(graph_def: Any, suffix: str) -> None:
     for node in all_nodes(graph_def):
         if node.op in names:
             node.op += suffix
-        for called in _functions_called(node):
+        for called in references(node):
             if called.name in names:
                 called.name += suffix
 
@@ -122,24 +117,19 @@ def _nodes_run(graph_def: Any, fetches: Sequence[str]) -> Iterator[Any]:
     """The ancestors of `fetches`, and the bodies of the functions that they call."""
     nodes = {node.name: node for node in graph_def.node}
     bodies = {function.signature.name: function for function in graph_def.library.function}
-    names = [_node_name(fetch) for fetch in fetches]
+    names = [node_name(fetch) for fetch in fetches]
     calls: list[str] = []
     while names or calls:
         if names and (node := nodes.pop(names.pop(), None)):
-            names += map(_node_name, node.input)
+            names += map(node_name, node.input)
             reached = [node]
         elif calls and (body := bodies.pop(calls.pop(), None)):
             reached = body.node_def
         else:
             continue
         for node in reached:
-            calls += [node.op, *(called.name for called in _functions_called(node))]
+            calls += [node.op, *(called.name for called in references(node))]
             yield node
-
-
-def _functions_called(node: Any) -> Iterator[Any]:
-    for attr in node.attr.values():
-        yield from [attr.func] if attr.HasField("func") else attr.list.func
 
 
 def _is_empty_string(node: Any) -> bool:
@@ -147,7 +137,3 @@ def _is_empty_string(node: Any) -> bool:
         return False
     value = node.attr["value"].tensor
     return value.dtype == DT_STRING and not any(value.string_val) and not value.tensor_content
-
-
-def _node_name(tensor: str) -> str:
-    return tensor.lstrip("^").partition(":")[0]

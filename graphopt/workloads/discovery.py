@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from graphopt.errors import GraphError, WorkloadError
 from graphopt.graph.ops import VARIABLES
+from graphopt.graph.protos import copy_of
 
 RESTORE_OPS = {"Restore", "RestoreSlice", "RestoreV2"}
 _ASSIGN = re.compile(r"Assign(VariableOp)?")
@@ -31,8 +32,7 @@ def listing(names: Iterable[str]) -> str:
 def imported(graph_def: Any, path: Path) -> Any:
     """The tf.Graph of a GraphDef that was read from `path`."""
     graph = tf.Graph()
-    copy = type(graph_def)()  # importing fills in default attributes
-    copy.CopyFrom(graph_def)
+    copy = copy_of(graph_def)  # importing fills in default attributes
     try:
         for device in {node.device for node in graph_def.node}:
             tf.DeviceSpec.from_string(device)

@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 
+from graphopt.graph.protos import copy_of
 from graphopt.runner import Runner, graph_trial
 from graphopt.runtime.local import LocalCluster
-from graphopt.runtime.staging import copy_of
 from tests.runtime.support import config_for
 
 

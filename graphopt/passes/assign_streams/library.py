@@ -6,11 +6,11 @@ from typing import Any
 import tensorflow as tf
 from networkx.utils import UnionFind
 
-from graphopt.formats.library import references
 from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
+from graphopt.graph.protos import references
 from graphopt.graph.streams import STAMP, has_streams, on_stream, physical, stamped_streams
 from graphopt.passes.assign_streams.marked import agreed, mark_of
 from graphopt.report import PassReport
