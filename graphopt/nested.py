@@ -25,7 +25,7 @@ from graphopt.graph.protos import references
 from graphopt.graph.shapes import shape_from_proto, shapes, variable_of
 from graphopt.graph.streams import inherit_mark
 from graphopt.pipeline import run_pipeline
-from graphopt.report import GraphStats, PassReport, Report
+from graphopt.report import PassReport, Report, combined, empty_report
 
 STAGE = "functions"  # its name in a report, beside the passes'
 
@@ -57,10 +57,10 @@ class Rewriter:
         self.streams_per_gpu = graph.streams_per_gpu
         check(graph)
         stage, calls = PassReport(STAGE), [node for node in step_nodes(graph) if node.name in names]
-        return _combined(_nothing(), stage, self._functions_in(graph, calls, stage))
+        return combined(empty_report(), stage, self._functions_in(graph, calls, stage))
 
     def left_whole(self, name: str, reason: str) -> Report:
-        report = _nothing()
+        report = empty_report()
         report.passes.append(PassReport(STAGE))
         report.passes[0].skip(name, reason)
         return report
@@ -124,7 +124,7 @@ class Rewriter:
         if "push_down" in dict(self._config.enabled_passes()):
             hoist_reads(graph, self._library, stage)
         inner = self._functions_in(graph, step_nodes(graph), stage)
-        report = _combined(self._passes(graph), stage, inner)
+        report = combined(self._passes(graph), stage, inner)
         if report.changed and inlined:
             for name in inlined:
                 stage.rewrote("inlined call", name)
@@ -243,35 +243,3 @@ def _refuse_gradients(graph: Graph) -> None:
                 proto.attr["T"].type = dtype.as_datatype_enum
                 proto.attr["message"].s = b"graphopt rewrote this function; use the original"
                 graph.rewire(result, [graph.add(proto, result.inputs).output()])
-
-
-def _nothing() -> Report:
-    return Report(GraphStats(0, 0, ()), GraphStats(0, 0, ()), [])
-
-
-def _combined(outer: Report, stage: PassReport, inner: list[tuple[str, Report]]) -> Report:
-    """One report, in which a function counts once however often it runs."""
-    passes = [stage, *outer.passes]
-    for scope, report in inner:
-        outer.before = _sum(outer.before, report.before, scope)
-        outer.after = _sum(outer.after, report.after, scope)
-        for done in report.passes:
-            total = next((each for each in passes if each.name == done.name), None)
-            if total is None:
-                passes.append(total := PassReport(done.name))
-            total.seconds += done.seconds
-            total.rewrites += [replace(r, subject=_in(scope, r.subject)) for r in done.rewrites]
-            total.skipped += [replace(s, subject=_in(scope, s.subject)) for s in done.skipped]
-            total.details |= {f"{scope}: {key}": value for key, value in done.details.items()}
-    outer.passes = passes if stage.rewrites or stage.skipped else passes[1:]
-    return outer
-
-
-def _sum(outer: GraphStats, inner: GraphStats, scope: str) -> GraphStats:
-    moved = (replace(each, tensor=_in(scope, each.tensor)) for each in inner.transfers)
-    edges = outer.control_edges + inner.control_edges
-    return GraphStats(outer.nodes + inner.nodes, edges, (*outer.transfers, *moved))
-
-
-def _in(scope: str, subject: str) -> str:
-    return f"^{scope}/{subject[1:]}" if subject.startswith("^") else f"{scope}/{subject}"

@@ -1,7 +1,7 @@
 """What the passes did to a graph, as plain data that needs no TensorFlow to read."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -95,3 +95,35 @@ class Report:
             reasons = Counter(skip.reason for skip in done.skipped)
             lines += [f"  left {count}: {reason}" for reason, count in reasons.most_common()]
         return "\n".join(lines)
+
+
+def empty_report() -> Report:
+    return Report(GraphStats(0, 0, ()), GraphStats(0, 0, ()), [])
+
+
+def combined(outer: Report, stage: PassReport, inner: list[tuple[str, Report]]) -> Report:
+    """Adds functions' reports to their caller's. Each counts once, however often it runs."""
+    passes = [stage, *outer.passes]
+    for scope, report in inner:
+        outer.before = _sum(outer.before, report.before, scope)
+        outer.after = _sum(outer.after, report.after, scope)
+        for done in report.passes:
+            total = next((each for each in passes if each.name == done.name), None)
+            if total is None:
+                passes.append(total := PassReport(done.name))
+            total.seconds += done.seconds
+            total.rewrites += [replace(r, subject=_in(scope, r.subject)) for r in done.rewrites]
+            total.skipped += [replace(s, subject=_in(scope, s.subject)) for s in done.skipped]
+            total.details |= {f"{scope}: {key}": value for key, value in done.details.items()}
+    outer.passes = passes if stage.rewrites or stage.skipped else passes[1:]
+    return outer
+
+
+def _sum(outer: GraphStats, inner: GraphStats, scope: str) -> GraphStats:
+    moved = (replace(each, tensor=_in(scope, each.tensor)) for each in inner.transfers)
+    edges = outer.control_edges + inner.control_edges
+    return GraphStats(outer.nodes + inner.nodes, edges, (*outer.transfers, *moved))
+
+
+def _in(scope: str, subject: str) -> str:
+    return f"^{scope}/{subject[1:]}" if subject.startswith("^") else f"{scope}/{subject}"
