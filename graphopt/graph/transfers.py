@@ -29,6 +29,11 @@ class Crossing:
         return self.tensor.port == CONTROL
 
     @property
+    def carried(self) -> Tensor | Node:
+        """What its users take: the tensor, or the source of the control edge."""
+        return self.tensor.node if self.is_control else self.tensor
+
+    @property
     def name(self) -> str:
         return f"^{self.tensor.node.name}" if self.is_control else self.tensor.name
 

@@ -76,8 +76,7 @@ def _fan_out(graph: Graph, threshold: int, report: PassReport) -> None:
             relay = build.node("Identity", crossing.tensor)
             report.rewrote("relay", crossing.name, f"{len(users)} data edges")
         for user in users:
-            old, new = (source, relay) if crossing.is_control else (crossing.tensor, relay.output())
-            relays[user][old] = new
+            relays[user][crossing.carried] = relay if crossing.is_control else relay.output()
 
     for user, moved in relays.items():
         graph.substitute(user, moved)

@@ -82,9 +82,7 @@ def _blocks(graph: Graph, units: Units, step: Step) -> dict[Device, tuple[Tasks,
 
 def _deal(tasks: Tasks, chain: list[int], streams: int) -> list[int]:
     """Each chain's stream. The most urgent chain goes first, to where it would end soonest."""
-    left = [0.0] * (max(chain) + 1)
-    for task, cost in enumerate(tasks.cost):
-        left[chain[task]] += cost
+    left = _chain_costs(tasks, chain)
     stream_of = [-1] * len(left)
     free, promised = [0.0] * streams, [0.0] * streams
     end = [0.0] * len(tasks)
@@ -108,9 +106,7 @@ def _deal(tasks: Tasks, chain: list[int], streams: int) -> list[int]:
 
 def _improve(tasks: Tasks, chain: list[int], stream_of: list[int], streams: int) -> list[int]:
     """Moves and swaps the heaviest chains for as long as that helps, within a fixed budget."""
-    weights = [0.0] * len(stream_of)
-    for task, cost in enumerate(tasks.cost):
-        weights[chain[task]] += cost
+    weights = _chain_costs(tasks, chain)
     heaviest = sorted(range(len(weights)), key=lambda each: -weights[each])[:_SEARCHED_CHAINS]
 
     def changes() -> Iterator[dict[int, int]]:
@@ -131,6 +127,13 @@ def _improve(tasks: Tasks, chain: list[int], stream_of: list[int], streams: int)
             if (makespan := _makespan(tasks, chain, trial)) < best:
                 best, stream_of, improved = makespan, trial, True
     return stream_of
+
+
+def _chain_costs(tasks: Tasks, chain: list[int]) -> list[float]:
+    costs = [0.0] * (max(chain) + 1)
+    for task, cost in enumerate(tasks.cost):
+        costs[chain[task]] += cost
+    return costs
 
 
 def _makespan(tasks: Tasks, chain: list[int], stream_of: list[int]) -> float:

@@ -41,13 +41,12 @@ def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: 
         if skip := _objection(crossing, graph, links, schedule, config):
             report.skipped.append(skip)
             continue
-        source = crossing.tensor.node if crossing.is_control else crossing.tensor
         channels[crossing] = (
             crossing.source,
             crossing.destination,
-            context.of(source),
-            union(needed_by.through(user, source) for user in crossing.users),
-            effects_before.of(source),
+            context.of(crossing.carried),
+            union(needed_by.through(user, crossing.carried) for user in crossing.users),
+            effects_before.of(crossing.carried),
             links.carrier(crossing),
         )
 
@@ -83,10 +82,9 @@ def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: 
         packed, on_device = [m.tensor for m in members], links.device_carrier(members[0])
         sent = send_as_one(packed, signals, sender, receiver, config.cast, on_device)
         for crossing in group:
-            old = crossing.tensor.node if crossing.is_control else crossing.tensor
             new = sent.signal if crossing.is_control else sent.received[crossing.tensor]
             for user in crossing.users:
-                arrivals.setdefault(user, {})[old] = new
+                arrivals.setdefault(user, {})[crossing.carried] = new
         riders = f" and {len(signals)} control edges" if signals else ""
         report.rewrote("pack", sent.wire.node.name, f"{len(members)} tensors{riders}")
     for user, moved in arrivals.items():

@@ -56,7 +56,7 @@ def find_expansions(graph: Graph, bags: list[Bag], report: PassReport) -> list[E
     reduced = {known.of(bag.pool.inputs[0]): bag.width for bag in bags if bag.axes}
     indexed = {bag.pool.inputs[1]: bag.width for bag in bags if bag.picker is bag.pool}
     found = []
-    for node in step_nodes(graph) if bags else ():
+    for node in step_nodes(graph):
         if node.op in _SPARSE_GRADIENTS:
             width = indexed.get(node.inputs[1])
         elif node.op in ("BroadcastTo", "Tile"):
@@ -148,9 +148,9 @@ def expand_on_ps(
             path = [*expansion.trunk, *branch.nodes]
             ps = builders.beside(branch.receiver)
             replacements[path[-1]] = _expand(build, ps, compact, expansion, branch)
+            masks = [mul.inputs[1].node for mul in branch.nodes if mul.op == "Mul"]
             # Optimizers make each part's gradient wait for the others', which need not be made.
             for end, node in enumerate(path[:-1], 1):
-                masks = [mul.inputs[1].node for mul in branch.nodes if mul.op == "Mul"]
                 controls[node] = outside_sources(path[:end], without=masks)
         orphans = [source for last in replacements for source in last.sources()]
         graph.redirect({}, controls)
