@@ -4,10 +4,9 @@ import os
 import re
 import shlex
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from graphopt.config.run import TrackingConfig
 from graphopt.config.schema import redact
 from graphopt.errors import OutputError
+from graphopt.runtime.health import in_background
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -119,18 +119,14 @@ class Store:
             os.environ.setdefault(key, value)
         from mlflow import MlflowClient
 
-        outcome: Future[T] = Future()
         path = _sqlite_path(self.uri)
 
-        def work() -> None:
-            try:
-                if path and not path.exists():
-                    _create_sqlite(path)
-                outcome.set_result(action(MlflowClient(self.uri)))
-            except Exception as error:
-                outcome.set_exception(error)
+        def work() -> T:
+            if path and not path.exists():
+                _create_sqlite(path)
+            return action(MlflowClient(self.uri))
 
-        threading.Thread(target=work, daemon=True).start()
+        outcome = in_background(work)
         # A local file does not hang, but making it can outlast a short timeout.
         if not wait([outcome], None if path else self.timeout_s + extra_s).done:
             self._hung = True
