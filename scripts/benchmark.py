@@ -111,8 +111,8 @@ def cost_of_optimizing(workload, config):
 
 
 def on_one_host(graph_def):
+    from graphopt.graph.protos import copy_of
     from graphopt.runtime.devices import move_nodes
-    from graphopt.runtime.staging import copy_of
 
     graph_def = copy_of(graph_def)
     move_nodes(graph_def, lambda device: device._replace(job="worker", task=0))

@@ -82,6 +82,7 @@ class Shapes:
         """For nodes whose outputs an edit gave another shape."""
         for node in nodes:
             self._operations.pop(node, None)
+            node.proto.attr.pop("_output_shapes", None)
             for tensor in node.outputs:
                 self._shapes.pop(tensor, None)
 
@@ -121,6 +122,13 @@ class Shapes:
             proto.op = "Placeholder"
             proto.attr["shape"].shape.CopyFrom(proto.attr["value"].tensor.tensor_shape)
             del proto.attr["value"]
+        elif node.op == "DynamicPartition":
+            # Grappler takes all parts to be of one size, and miscomputes once it is told one. So
+            # no size may follow from their values, which TensorFlow never traces through a Merge.
+            merge = graph_def.node.add(name=graph.fresh_name(f"stand_in/{node.name}"), op="Merge")
+            merge.input.extend(proto.input[1:2])
+            merge.attr["N"].i, merge.attr["T"].type = 1, tf.int32.as_datatype_enum
+            proto.input[1:2] = [merge.name]
 
     def _source(self, graph_def: Any, tensor: Tensor, stand_ins: dict[Tensor, str]) -> str:
         """The input's name in a partial import, where a stand-in takes a known node's place."""
@@ -213,6 +221,12 @@ def constant(graph: Graph, tensor: Tensor, depth: int = 4) -> NDArray[Any] | Non
         return None
     with np.errstate(all="ignore"):
         return np.asarray(_ARITHMETIC[node.op](*operands))
+
+
+def controls_of(node: Node) -> list[Node]:
+    """With those of its constants, where `tf.control_dependencies` often leaves them instead."""
+    holders = [node, *(tensor.node for tensor in node.inputs if tensor.node.op == "Const")]
+    return [control for holder in holders for control in holder.controls]
 
 
 def constant_sources(tensor: Tensor) -> list[Node]:

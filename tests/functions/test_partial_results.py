@@ -145,3 +145,31 @@ def test_a_read_before_a_loop_does_not_wait_for_the_input_of_another_result(comp
     with compare(graph, [score, loss], grappler=False) as both:
         both.run({x: X}, [score])
         both.run({x: X, label: X})
+
+
+def test_an_argument_that_a_branch_ignores_runs_no_write(compare):
+    with model(1) as graph:
+        x = vector()
+        with ps():
+            used, ignored = tf.sin(x), tf.sin(after_a_write("counter", x))
+        result = tf.cond(x[1] > 0, lambda: [ignored + 1, used + 1][1], lambda: x)
+        total = result + something_to_pack(x)
+    with compare(graph, [total], grappler=False) as both:
+        both.run({x: X})
+
+
+def test_lookups_by_two_results_of_a_branch_keep_their_own_writes(compare):
+    with model(1) as graph:
+        x = vector()
+
+        def ids(second):
+            return [tf.cast(x, tf.int32), tf.cast(second, tf.int32)]
+
+        results = tf.cond(x[1] > 0, lambda: ids(after_a_write("counter", x)), lambda: ids(x))
+        direct = [result.op.inputs[0] for result in results]
+        tables = [v1.get_variable(f"t{n}", [90, 4], use_resource=True) for n in range(2)]
+        quiet, writing = (2 * tf.gather(*pair) for pair in zip(tables, direct, strict=True))
+        total = quiet + writing
+    with compare(graph, [total], grappler=False) as both:
+        both.run({x: X})
+        both.run({x: X}, [quiet])

@@ -280,7 +280,8 @@ class Maker:
         states = self.variables + self.tables
         before = [access for state in states for access in state.written + state.read]
         with v1.device(self.choose(WORKER, WORKER, SERVERS[0], f"{WORKER}/cpu:0")):
-            with tf.control_dependencies(before):
+            # A node of its own, or TensorFlow would leave out an edge that an argument doubles.
+            with tf.control_dependencies([tf.group(before)]):
                 result = build()
             result = tf.identity(result)
         self.wrote(states, result.op)

@@ -113,8 +113,8 @@ class Sessions(contextlib.ExitStack):
             v1.train.import_meta_graph(staged)
         return self.enter_context(contextlib.closing(v1.Session(target, graph, self.config)))
 
-    def initialize(self):
-        for session in (self.stock, self.optimized):
+    def initialize(self, sessions=None):
+        for session in sessions or (self.stock, self.optimized):
             session.run([variable.initializer.name for variable in self.trial.variables])
 
     def hand_over(self, giver, taker):
@@ -175,7 +175,12 @@ def check(case, target):
         again = trial.optimize(trial.meta).meta_graph_def
         require(_bytes(again) == _bytes(result.meta_graph_def), "two optimizations differ")
     with Sessions(target, trial, result) as both:
-        both.initialize()
+        try:
+            both.initialize([both.stock])
+        except tf.errors.InvalidArgumentError as error:  # some colocations in loops
+            require("Cannot colocate" in error.message, error.message)
+            return None
+        both.initialize([both.optimized])
         if trial.saver:  # new layouts may draw their random values otherwise
             both.hand_over(both.stock, both.optimized)
         both.require_same_state("initializing")
@@ -262,8 +267,10 @@ def _has_other_users(tensor, optimized):
 
 
 def _can_feed(tensor):
-    """A feed inside a training step could cut the edges that order its reads and writes."""
-    orders = re.search(r"head|gradients|update|Adam", tensor.name) or tensor.dtype._is_ref_dtype
+    """A feed in a training step or before a call could cut the edges that order its accesses."""
+    orders = (
+        re.search(r"head|gradients|update|Adam|^call", tensor.name) or tensor.dtype._is_ref_dtype
+    )
     is_ids = tensor.op.type in _ID_OPS and tensor.dtype.is_integer
     return not orders and (tensor.dtype.is_floating or is_ids)
 

@@ -83,6 +83,7 @@ class Relayout:
                     (updates if stage.kind == "update" else lookups)[part.store].append(part)
                     stage_of.update({part.store: stage} if stage.kind == "update" else {})
         families, taken = Families(self._graph), set[Node | Tensor]()
+        taken.update(new.handle for new in self._graph.new_variables)  # if the pass is listed twice
         tables: dict[tuple[Family, ...], list[Hashable]] = {}
         for stores in sorted(groups, key=len, reverse=True):
             variables = [store for store in stores if isinstance(store, Node)]

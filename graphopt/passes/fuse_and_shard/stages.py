@@ -7,8 +7,9 @@ from graphopt.graph.devices import Device
 from graphopt.graph.effects import effects, needs, union
 from graphopt.graph.frames import Context, frames, run_order
 from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node
+from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
+from graphopt.graph.shapes import controls_of
 from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.report import PassReport
 
@@ -30,9 +31,11 @@ class Stage:
 
 
 def waits(unit: Unit) -> list[Node]:
-    """The control inputs of the routing that the unit replaces."""
+    """The control inputs of the routing and the constants that the unit replaces."""
     own = set(unit.routing)
-    return [control for node in unit.routing for control in node.controls if control not in own]
+    matched = (node for part in unit.parts for node in part.match.nodes)
+    constants = [node for node in matched if node.op == "Const" and unit.kind != "update"]
+    return [c for node in (*unit.routing, *constants) for c in controls_of(node) if c not in own]
 
 
 def _outlets(unit: Unit) -> list[Node]:
@@ -40,9 +43,9 @@ def _outlets(unit: Unit) -> list[Node]:
     return [n for p in unit.parts for n in (p.takers if unit.kind == "update" else [p.anchor])]
 
 
-def _feeders(unit: Unit) -> Iterator[Node]:
-    """The nodes that the stage's shared nodes will wait for."""
-    yield from (tensor.node for tensor in unit.inputs)
+def _feeders(unit: Unit) -> Iterator[Tensor | Node]:
+    """All that the stage's shared nodes will wait for."""
+    yield from unit.inputs
     yield from waits(unit)
     if unit.kind != "update":  # the replies are shared too
         for part in unit.parts:
@@ -68,7 +71,7 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
     stages: dict[Hashable, Stage] = {}
     for unit in units:
         feeders, own = list(_feeders(unit)), _outlets(unit)
-        level = max(depth[node] for node in feeders)
+        level = max(depth[each.node if isinstance(each, Tensor) else each] for each in feeders)
         if any(depth[node] <= level for node in own):
             report.skip(unit.subject, "fusing its parts could make a cycle")
             continue
@@ -88,7 +91,7 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
         key = (
             *(stage.level, stage.kind, stage.dedup, host, joined, roots),
             context.of(unit.output) if unit.output else None,
-            union(before[node] for node in feeders),
+            union(map(before.of, feeders)),
             unit if unit.kind == "sum" or not roots else None,
         )
         stages.setdefault(key, stage).units.append(unit)

@@ -105,6 +105,10 @@ def _objection(
     if crossing.is_control:
         if any(user.op in ops.MERGE or user.op == "ControlTrigger" for user in crossing.users):
             return because("it leads to a Merge, which treats control edges differently")
+        # Grappler drops an edge that the pack's members imply, even if a feed cuts them off.
+        has_other_paths = len(graph.users(source)) > len(crossing.users)
+        if has_other_paths and not graph.closed and effects(graph)[source]:
+            return because("it carries a side effect, which a fed member of a pack could lose")
         return None
     if tensor.is_handle:
         return because("a ref or a resource is not a value")

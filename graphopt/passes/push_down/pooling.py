@@ -13,6 +13,7 @@ from graphopt.graph.builder import Builder
 from graphopt.graph.cleanup import retire
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
+from graphopt.graph.shapes import controls_of
 from graphopt.passes.push_down.bags import Bag
 from graphopt.passes.push_down.rows import (
     INDEX_BYTES,
@@ -79,7 +80,7 @@ def _pool(graph: Graph, bag: Bag, builders: Builders) -> None:
     if bags.shape:
         result = build("Reshape", result, bags.shape)
     pooled = builders.beside(bag.pool).node(
-        "EnsureShape", result, shape=bag.shape, after=bag.pool.controls, fresh=True
+        "EnsureShape", result, shape=bag.shape, after=controls_of(bag.pool), fresh=True
     )
 
     replacements = {bag.pool: pooled}

@@ -17,7 +17,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
 from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes, static, storage_of
+from graphopt.graph.shapes import controls_of, shapes, static, storage_of
 from graphopt.passes.push_down.rows import SPARSE_POOL, Builders, Refused, flat, picks_rows
 from graphopt.report import PassReport
 
@@ -218,7 +218,7 @@ def _rewrite(graph: Graph, read: _Read, builders: Builders) -> None:
 
 def _controls(user: Node) -> list[Node]:
     """The control inputs of a node, and of the read and its Identities above it."""
-    found = list(user.controls)
+    found = controls_of(user)
     while user.op != "ReadVariableOp" and user.inputs:
         user = user.inputs[0].node
         found += user.controls
@@ -230,7 +230,7 @@ def _gather(read: _Read, old: Node, worker: Builder, ps: Builder) -> Node:
 
     def lookup(ids: Tensor) -> Node:
         if not read.direct:
-            return ps.node("GatherV2", table, ids, 0, after=old.controls, fresh=True)
+            return ps.node("GatherV2", table, ids, 0, after=controls_of(old), fresh=True)
         handle = read.node.inputs[0]
         return ps.node("ResourceGather", handle, ids, dtype=table.dtype, after=_controls(old))
 
