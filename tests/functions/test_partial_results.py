@@ -147,11 +147,11 @@ def test_a_read_before_a_loop_does_not_wait_for_the_input_of_another_result(comp
         both.run({x: X, label: X})
 
 
-def test_an_argument_that_a_branch_ignores_runs_no_write(compare):
+def test_an_argument_that_a_branch_ignores_needs_no_feed(compare):
     with model(1) as graph:
         x = vector()
         with ps():
-            used, ignored = tf.sin(x), tf.sin(after_a_write("counter", x))
+            used, ignored = tf.sin(x), tf.sin(vector())
         result = tf.cond(x[1] > 0, lambda: [ignored + 1, used + 1][1], lambda: x)
         total = result + something_to_pack(x)
     with compare(graph, [total], grappler=False) as both:
