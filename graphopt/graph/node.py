@@ -58,6 +58,11 @@ class Node:
         return found
 
     @property
+    def has_handles(self) -> bool:
+        """Whether any output is a resource or a ref."""
+        return _any_handle(self.dtypes)
+
+    @property
     def dtypes(self) -> tuple[int, ...]:
         """The DataType number of each output."""
         if self._dtypes is None:
@@ -145,3 +150,8 @@ def _output_args(op: str) -> tuple[Arg, ...]:
 def input_args(op: str) -> tuple[Arg, ...]:
     known = ops.op_def(op)
     return Arg.all_of(known.input_arg) if known else ()
+
+
+@functools.cache
+def _any_handle(dtypes: tuple[int, ...]) -> bool:
+    return any(dtype > _REF_OFFSET or dtype == _RESOURCE for dtype in dtypes)

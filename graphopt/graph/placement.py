@@ -117,8 +117,10 @@ class Placement:
 
 def _colocation_groups(graph: Graph) -> list[list[Node]]:
     sets: UnionFind[Node] = UnionFind()
+    stores = [node for node in graph if node.has_handles]
+    takers = {user for store in stores for user in graph.dag.successors(store)}
     for node in graph:
-        leaders = [tensor.node for tensor in node.handles()]
+        leaders = [tensor.node for tensor in node.handles()] if node in takers else []
         if leaders and node.op in _MULTI_DEVICE:
             leaders = []  # the ops inside go to the handles; the call itself does not
         if leaders or node.ties:

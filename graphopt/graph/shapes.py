@@ -4,6 +4,7 @@ TensorFlow infers the shapes, but without the `set_shape` hints that a graph car
 those at run time.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from graphopt.errors import GraphError
 from graphopt.graph import ops
@@ -213,7 +215,7 @@ def constant(graph: Graph, tensor: Tensor, depth: int = 4) -> NDArray[Any] | Non
     if node.op == "Const":
         value = node.attr("value").tensor
         small = math.prod(dim.size for dim in value.tensor_shape.dim) <= _FOLDED_ELEMENTS
-        return tf.make_ndarray(value) if small else None
+        return _decoded(value.SerializeToString()) if small else None
     if node.op not in _ARITHMETIC or not depth or not tensor.dtype.is_integer:
         return None
     operands = [constant(graph, operand, depth - 1) for operand in node.inputs]
@@ -221,6 +223,14 @@ def constant(graph: Graph, tensor: Tensor, depth: int = 4) -> NDArray[Any] | Non
         return None
     with np.errstate(all="ignore"):
         return np.asarray(_ARITHMETIC[node.op](*operands))
+
+
+@functools.lru_cache(1024)
+def _decoded(tensor_proto: bytes) -> NDArray[Any]:
+    """Most of a graph's constants are the same few axes and sizes."""
+    value: NDArray[Any] = tf.make_ndarray(TensorProto.FromString(tensor_proto))
+    value.flags.writeable = False
+    return value
 
 
 def controls_of(node: Node) -> list[Node]:
