@@ -93,6 +93,7 @@ class Rewriter:
                     inherit_mark(node.proto, call.proto)
             inlined = inline_calls(graph, self._library, in_session=not self._portable)
             _share_scalar_reads(body)
+            _drop_idle_reads(body)
             check(graph)
         except GraphError as error:
             return name, self.left_whole(name, str(error))
@@ -215,6 +216,21 @@ def _share_scalar_reads(body: Body) -> None:
     )
     for node in repeats:
         graph.remove(node)
+
+
+def _drop_idle_reads(body: Body) -> None:
+    """A trace reads a table for a shape that it then knows, and has the next write wait for that.
+
+    In a loop Grappler keeps the read, which copies the whole table in every iteration.
+    """
+    graph = body.graph
+    for node in body.nodes:
+        if node.op == "ReadVariableOp" and not graph.consumers(node.output()):
+            # Another use of the variable raises the same error if it is not initialised.
+            is_checked = any(node.inputs[0] in user.inputs for user in graph.users(node))
+            if is_checked and not graph.followers(node):
+                graph.redirect({}, {node: list(node.controls)})
+                graph.remove(node)
 
 
 def _describe(graph: Graph, tensor: Tensor) -> Argument:

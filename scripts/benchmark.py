@@ -85,10 +85,11 @@ def measure(case, runner, settings):
         figures |= cost_of_optimizing(runner.workload, config)
     references = {}
     if case.one_host:
-        references["one_host"] = on_one_host(runner.workload.graph_def)
+        references["one_host"] = on_one_host(runner.workload.graph_def), runner.workload
     if case.whole:
         whole = load_run_config([*case.words, *settings, "workload.partitioned=false"])
-        references["whole"] = load_workload(whole.workload, target).graph_def
+        workload = load_workload(whole.workload, target)  # its smallest tables may have fewer rows
+        references["whole"] = workload.graph_def, workload
     return figures | time_references(references, runner.workload, result, config)
 
 
@@ -135,19 +136,19 @@ def time_references(references, workload, result, config):
     figures, worker = {}, Task("worker", 0)
     tasks = [Task(job, number) for job, count in result.cluster.items() for number in range(count)]
     setup = [(call.fetches, call.feed) for call in workload.setup]
-    batches = [workload.batch(step) for step in range(32)]
     config.timing.seconds /= 2
     with LocalCluster(result.cluster) as cluster:
         watchdog = Watchdog(cluster, tasks, worker, config.cluster.timeout_s)
 
-        def session(name, graph_def, layouts):
+        def session(name, graph_def, layouts, source):
+            batches = [source.batch(step) for step in range(32)]
             program = Program(name, graph_def, setup, workload.fetches, batches, layouts, {}, True)
             return open_session(program, [worker], watchdog)
 
         optimized = MetaGraphDef.FromString(result.optimized_graph).graph_def
-        with session("optimized", optimized, result.report.layouts) as ours:
-            for name, graph_def in references.items():
-                with session(name, graph_def, {}) as stock:
+        with session("optimized", optimized, result.report.layouts, workload) as ours:
+            for name, (graph_def, source) in references.items():
+                with session(name, graph_def, {}, source) as stock:
                     times, _, ratio = time_in_turn(
                         stock, ours, config.timing, watchdog, no_progress
                     )

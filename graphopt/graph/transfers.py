@@ -47,6 +47,8 @@ def crossings(graph: Graph, place: Callable[[Node], Device] | None = None) -> li
         if (destination := places.get(user)) is None:
             continue
         for tensor in (*user.inputs, *(Tensor(control, CONTROL) for control in user.controls)):
+            if user.op in ops.FUNCTIONAL and tensor.port != CONTROL and tensor.is_handle:
+                continue  # the ops inside go to the variable
             source = places[tensor.node]
             if tensor.node.op in ops.PLACEHOLDERS and not graph.closed and source.job:
                 source = source if source.host == where.client else where.client  # fed there

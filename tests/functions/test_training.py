@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import graphopt
+from graphopt.formats import tf_private
 from graphopt.runtime.cluster import Task
 from tests.functions.support import SHARDED_ROWS, on_coordinator, transfers, values
 from tests.harness import assert_same
@@ -49,6 +50,36 @@ def test_keras_layers_and_optimizers_in_a_custom_loop(job, package, optimizer):
     local = iter(tf.data.Dataset.from_tensors((IDS, LABELS)).repeat())
     before, after = transfers(step.original, local), transfers(step, local)
     assert len(after) <= min(16, len(before) - 4), (len(before), after)
+
+
+@on_coordinator
+def test_a_loop_of_keras_steps_reads_no_table_whole(job):
+    import keras
+
+    job.shards = False
+
+    def build():
+        with job.strategy.scope():
+            model, rule = click_model(keras), keras.optimizers.SGD(0.05)
+            rule.build(weights := model.trainable_variables)
+
+        def train():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(IDS) - LABELS) ** 2)
+            rule.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+        def steps():
+            for _ in tf.range(3):
+                job.strategy.run(train)
+
+        return tf.function(steps), model.variables
+
+    step = job.compare(build)
+    graphs = tf_private.partition_graphs_of(step).function_graphs
+    nodes = [node for each in graphs for part in each.partition_graphs for node in part.node]
+    reads = [node.name for node in nodes if node.op == "ReadVariableOp"]
+    assert reads and not [name for name in reads if "embedding" in name]
+    assert len(step.report.after.transfers) <= 12  # the handles that the loop takes are none
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
