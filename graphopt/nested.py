@@ -23,7 +23,7 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.graph.placement import placement
 from graphopt.graph.protos import references
 from graphopt.graph.shapes import shape_from_proto, shapes, variable_of
-from graphopt.graph.streams import inherit_mark
+from graphopt.graph.streams import has_streams, inherit_mark
 from graphopt.pipeline import run_pipeline
 from graphopt.report import PassReport, Report, combined, empty_report
 
@@ -105,6 +105,8 @@ class Rewriter:
             return name, report
         moved = [node for node in graph if devices.get(node) != node.proto.device]
         handles = [node for node in body.arguments if node.output().is_handle]
+        if graph.streams_per_gpu > 1:  # the caller's GPUs are not numbered by stream yet
+            handles = [n for n in handles if not has_streams(Device.parse(n.proto.device))]
         # Inlining replaces the arguments, so the ties go to ops that use them.
         leaders = [
             (_first_user(graph, node), node.proto.device)
