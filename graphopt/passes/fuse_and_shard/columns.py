@@ -98,7 +98,7 @@ def rejoin(graph: Graph, report: PassReport) -> None:
     retire(graph, [node for node in bypassed if node in graph], orphans)
     # A gradient waits for its whole split, which would keep that running.
     idle = [n for n in dict.fromkeys(bypassed) if n in graph and n.op in _CUTS]
-    idle = [n for n in idle if not any(graph.consumers(output) for output in n.outputs)]
+    idle = [n for n in idle if all(t.node is not n for u in graph.users(n) for t in u.inputs)]
     # A control edge from a Switch would not carry its branch.
     idle = [n for n in idle if not any(source.op in ops.SWITCH for source in n.sources())]
     graph.redirect({}, {node: list(node.sources()) for node in idle})

@@ -131,18 +131,22 @@ def _must_follow(graph: Graph, may_cut: Callable[[Node, Node], bool]) -> dict[No
         reads = node.op not in MEASURES and any(t.is_handle or variable_of(t) for t in node.inputs)
         return reads or ops.has_effect(node.op) or node.op == "Assert"
 
-    own = {node: 1 << number for number, node in enumerate(filter(uses_state, graph))}
+    step, users = step_nodes(graph), list(filter(uses_state, graph))
+    own = {node: 1 << number for number, node in enumerate(n for n in users if n in step)}
 
     def gathered(node: Node, known: dict[Node, int], cut: bool = False) -> int:
         sources = (each for each in node.sources() if not (cut and may_cut(each, node)))
-        return functools.reduce(operator.or_, map(known.__getitem__, sources), own.get(node, 0))
+        parts = [own.get(node, 0), *map(known.__getitem__, sources)]
+        bits = functools.reduce(operator.or_, parts)
+        return next((part for part in parts if part == bits), bits)  # long chains share one number
 
     earlier = propagate(graph, 0, gathered)
     surely = propagate(graph, 0, functools.partial(gathered, cut=True))
     at_risk = 0
-    for node, bit in own.items():
-        at_risk |= (earlier[node] & ~surely[node]) | (bit if ops.has_effect(node.op) else 0)
-    return {node: bits & at_risk for node, bits in earlier.items()}
+    for node in users:
+        at_risk |= earlier[node] & ~surely[node]
+        at_risk |= own.get(node, 0) if ops.has_effect(node.op) else 0
+    return {node: earlier[node] & at_risk for node in step}
 
 
 def _with_free_rows(dims: Sequence[Dim], wanted: Sequence[Dim]) -> list[Dim] | None:

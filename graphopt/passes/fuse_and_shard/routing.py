@@ -7,7 +7,7 @@ sorted by the variable that holds them, and cut into lanes: one for each task an
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,13 +80,16 @@ class Lane:
     rows: Tensor  # in each slot's own numbering, slot after slot
     counts: Tensor  # of each slot
     reply: Node | None = None
+    _ids: dict[Any, list[Tensor]] = field(default_factory=dict)  # each slot asks for its own
 
     def spread(self, tensor: Tensor) -> list[Tensor]:
         """Each slot's share, on its task, of a tensor that is in the lane's order."""
         return self.there.split(tensor, self.counts, len(self.slots))
 
     def ids(self, dtype: Any) -> list[Tensor]:
-        return self.spread(self.there.cast(self.rows, dtype))
+        if dtype not in self._ids:
+            self._ids[dtype] = self.spread(self.there.cast(self.rows, dtype))
+        return self._ids[dtype]
 
 
 class _Run(NamedTuple):
