@@ -140,9 +140,13 @@ class Shapes:
             name = stand_ins[tensor] = self._graph.fresh_name(f"stand_in/n{len(stand_ins)}")
             proto = graph_def.node.add(name=name)
             variable = variable_of(tensor) if tensor.dtype == tf.resource else None
-            if tensor.node.op == "Const" and constant(self._graph, tensor) is not None:
+            value = constant(self._graph, tensor)
+            if value is not None:
+                given = tensor.node.attr("value")  # none if it is worked out from constants
                 proto.op = "Const"
-                proto.attr["value"].CopyFrom(tensor.node.attr("value"))
+                proto.attr["value"].tensor.CopyFrom(
+                    tf.make_tensor_proto(value, tensor.dtype) if given is None else given.tensor
+                )
             else:
                 ref_or_value = "VariableV2" if tensor.is_ref else "Placeholder"
                 proto.op = "VarHandleOp" if variable else ref_or_value

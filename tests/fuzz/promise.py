@@ -285,4 +285,5 @@ def _check_bad_id(trial, both):
         both.hand_over(both.stock, both.optimized)
     else:
         both.initialize()
-    both.compare(trial.fetches, feed, f"the id {ids[1, 0]}")
+    # Grappler may prune a lookup whose rows nothing uses, and its error with it.
+    both.compare(trial.fetches, feed, f"the id {ids[1, 0]}", may_refuse=trial.case.grappler)

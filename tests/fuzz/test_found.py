@@ -35,6 +35,8 @@ def test_lookups_see_a_feed_of_their_tables_snapshot(compare, overrides, feeds):
         ),
         # Ops on stream 1 of GPU 0 were tied to a variable on GPU 1.
         Case([("loop", 4870)], 297, (AUTO[1], "passes.assign_streams.num_streams=2")),
+        # A split got constant sizes, while its axis seemed to be unknown.
+        Case([("features", 177), ("train", 135)], 371),
         # A second pass replaced variables that the first had made.
         Case([("lookup", 268), ("lookup", 6021), ("lookup", 697)], 5442, (*SHARDS, TWICE)),
         # A branch was put on a stream, and passed that GPU on to its ops on a ps task.

@@ -20,7 +20,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
 from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes, variable_of
+from graphopt.graph.shapes import constant, shapes, variable_of
 from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.report import PassReport
 
@@ -71,6 +71,8 @@ class Folds:
         value, dims = sizes.value(shape), sizes.dims(data)
         if value is None or value.ndim != 1 or dims is None or self._graph.is_fed(node):
             return
+        if node.op == "SplitV" and constant(self._graph, node.inputs[2]) is None:
+            return  # TensorFlow checks known sizes against the last axis if it knows no other
         given = sizes.value(node.inputs[1])
         # A SparseReshape to its own shape stays, since it also checks that shape.
         is_own = node.op == "SparseReshape" and given is not None and all_same(given.flat, value)
