@@ -60,7 +60,7 @@ class Node:
     @property
     def has_handles(self) -> bool:
         """Whether any output is a resource or a ref."""
-        return _any_handle(self.dtypes)
+        return any(map(_is_handle, self.dtypes))
 
     @property
     def dtypes(self) -> tuple[int, ...]:
@@ -108,8 +108,7 @@ class Tensor(NamedTuple):
     @property
     def is_handle(self) -> bool:
         """A ref or a resource."""
-        dtype = self.node.dtypes[self.port]
-        return dtype > _REF_OFFSET or dtype == _RESOURCE
+        return _is_handle(self.node.dtypes[self.port])
 
 
 class Arg(NamedTuple):
@@ -152,6 +151,5 @@ def input_args(op: str) -> tuple[Arg, ...]:
     return Arg.all_of(known.input_arg) if known else ()
 
 
-@functools.cache
-def _any_handle(dtypes: tuple[int, ...]) -> bool:
-    return any(dtype > _REF_OFFSET or dtype == _RESOURCE for dtype in dtypes)
+def _is_handle(dtype: int) -> bool:
+    return bool(dtype > _REF_OFFSET or dtype == _RESOURCE)

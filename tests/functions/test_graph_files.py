@@ -133,58 +133,6 @@ def test_the_runner_seeds_a_random_op_alike_whether_inlined_or_not():
     assert seeds[0] == seeds[1] != 0
 
 
-def on_ps(*values):
-    with v1.device("/job:ps/task:0"):
-        return [tf.sin(value) for value in values]
-
-
-def pair_in_branch(make, x):
-    return tf.cond(x[1] > 0, make, lambda: [x, x])
-
-
-def pair_in_loop(make, x):
-    def body(turn, *carried):
-        return turn + 1, *(old + new for old, new in zip(carried, make(), strict=True))
-
-    return tf.while_loop(lambda turn, *_: turn < 2, body, [0, x, x], parallel_iterations=1)[1:]
-
-
-@pytest.mark.parametrize("grappler", [False, True])
-@pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("form", [pair_in_branch, pair_in_loop])
-def test_one_result_needs_only_its_own_feeds(compare, form, inside, grappler):
-    with model(1) as graph:
-        x, label = v1.placeholder(tf.float32, [4]), v1.placeholder(tf.float32, [4])
-        sent = on_ps(x, 2 * x, label) if not inside else None
-
-        def make():
-            first, second, third = sent or on_ps(x, 2 * x, label)
-            return [first + second, 2 * third]
-
-        score, loss = map(tf.identity, form(make, x))
-    with compare(graph, [score, loss], grappler=grappler) as both:
-        both.run({x: X}, [score])
-        both.run({x: X, label: -X})
-        assert both.report.changed
-
-
-@pytest.mark.parametrize("form", [pair_in_branch, pair_in_loop])
-def test_one_result_runs_only_its_own_writes(compare, form):
-    with model(1) as graph:
-        x, (counter,) = v1.placeholder(tf.float32, [4]), weights(1)
-
-        def make():
-            with tf.control_dependencies([counter.assign_add(x, read_value=False)]):
-                late = x + 1
-            return [2 * each for each in on_ps(x + 2, late)]
-
-        quiet, writing = (2 * each for each in on_ps(*form(make, x)))
-        total = quiet + writing
-    with compare(graph, [total], grappler=False) as both:
-        both.run({x: X})
-        both.run({x: X}, [quiet])
-
-
 def test_feeding_an_argument_of_an_inlined_call_cuts_off_the_write_before_it(compare):
     with model(2) as graph:
         variables, x = weights(), v1.placeholder(tf.float32, [4])

@@ -57,6 +57,47 @@ def nested(step, x, *values):
 FORMS = [branch, case, loop, nested]
 
 
+def adding(form, make, x):
+    """Two results, each of which adds its own one of the values that `make` gives."""
+    return form(lambda *carried: list(map(tf.add, carried, make())), x, x, x)
+
+
+def assert_runs_alone(compare, graph, x, quiet, total):
+    """Fetching `quiet`, which is not declared, leaves the variables as stock does."""
+    with compare(graph, [total], grappler=False) as both:
+        both.run({x: X})
+        both.run({x: X}, [quiet])
+
+
+@pytest.mark.parametrize("grappler", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("form", [branch, loop])
+def test_one_result_needs_only_its_own_feeds(compare, form, inside, grappler):
+    with model(1) as graph:
+        x, label = vector(), vector()
+        sent = on_ps(x, 2 * x, label) if not inside else None
+
+        def make():
+            first, second, third = sent or on_ps(x, 2 * x, label)
+            return [first + second, third]
+
+        score, loss = map(tf.identity, adding(form, make, x))
+    with compare(graph, [score, loss], grappler=grappler) as both:
+        both.run({x: X}, [score])
+        both.run({x: X, label: -X})
+        assert both.report.changed
+
+
+@pytest.mark.parametrize("form", [branch, loop])
+def test_one_result_runs_only_its_own_writes(compare, form):
+    with model(1) as graph:
+        x = vector()
+        results = adding(form, lambda: on_ps(x + 2, after_a_write("counter", x)), x)
+        quiet, writing = on_ps(*results)
+        total = quiet + writing
+    assert_runs_alone(compare, graph, x, quiet, total)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_pack_inside_does_not_run_the_write_before_another_argument(compare, form):
     with model(1) as graph:
@@ -78,9 +119,7 @@ def test_a_pack_does_not_run_the_write_of_an_earlier_turn(compare):
         x = vector()
         quiet, writing = loop(step, x, x + 2, x + 3)
         total = quiet + writing
-    with compare(graph, [total], grappler=False) as both:
-        both.run({x: X})
-        both.run({x: X}, [quiet])
+    assert_runs_alone(compare, graph, x, quiet, total)
 
 
 def test_a_second_branch_keeps_the_writes_of_the_first_apart(compare):
@@ -90,9 +129,7 @@ def test_a_second_branch_keeps_the_writes_of_the_first_apart(compare):
         written = written[0].op.inputs[0].op.outputs[:2]  # past tf.cond's Identities
         first, second = on_ps(*branch(lambda a, b: [a + 1, b + 1], x, *written))
         total = first + second
-    with compare(graph, [total], grappler=False) as both:
-        both.run({x: X})
-        both.run({x: X}, [first])
+    assert_runs_alone(compare, graph, x, first, total)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -170,6 +207,4 @@ def test_lookups_by_two_results_of_a_branch_keep_their_own_writes(compare):
         tables = [v1.get_variable(f"t{n}", [90, 4], use_resource=True) for n in range(2)]
         quiet, writing = (2 * tf.gather(*pair) for pair in zip(tables, direct, strict=True))
         total = quiet + writing
-    with compare(graph, [total], grappler=False) as both:
-        both.run({x: X})
-        both.run({x: X}, [quiet])
+    assert_runs_alone(compare, graph, x, quiet, total)

@@ -12,6 +12,7 @@ import graphopt
 from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
+from graphopt.graph.protos import copy_of, node_name
 from graphopt.graph.streams import physical, streams_in
 from graphopt.runtime.devices import emulate_gpus
 from tests.fuzz.graphs import build
@@ -106,8 +107,7 @@ class Sessions(contextlib.ExitStack):
         self.optimized = self._open(target, result.meta_graph_def)
 
     def _open(self, target, meta):
-        staged = type(meta)()
-        staged.CopyFrom(meta)
+        staged = copy_of(meta)
         emulate_gpus(staged.graph_def)
         with tf.Graph().as_default() as graph:
             v1.train.import_meta_graph(staged)
@@ -217,7 +217,7 @@ def _check_nodes(trial, result):
             asked, given = Device.parse(old.device), physical(Device.parse(new.device), streams)
             require(asked == given or (streams > 1 and not asked.type), f"{old.name} was moved")
         elif old.name not in used and not report.layouts:
-            is_alias = old.op == "Identity" and old.input[0].partition(":")[0] not in nodes
+            is_alias = old.op == "Identity" and node_name(old.input[0]) not in nodes
             stays = new and new.op == old.op
             require(stays or is_alias, f"{old.name} is gone, though no pass replaced it")
 
