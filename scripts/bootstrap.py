@@ -1,4 +1,7 @@
-"""Sets up `.venv` from `uv.lock`, then runs a command in it. Needs only Python 3.11 or later.
+"""Sets up `.venv` from `uv.lock`, then runs a command in it.
+
+Any Python 3 starts it. uv then finds or downloads the one in `.python-version`, and replaces a
+`.venv` that was made with another.
 
 python3 scripts/bootstrap.py run.py     # the main job
 python3 scripts/bootstrap.py pytest     # the tests
@@ -36,14 +39,10 @@ def succeeds(*command):
 
 def main():
     uv = find_uv()
-    # On Python 3.14, which Hydra cannot run on, uv finds or downloads an older one by itself.
-    python = []
-    if (3, 11) <= sys.version_info < (3, 14) and not (ROOT / ".venv").exists():
-        python = ["--python", sys.executable]
     # uv installs no bytecode, so without a cache every task would compile TensorFlow anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     command = sys.argv[1:] or [ROOT / "run.py"]
-    os.execv(uv, [uv, "run", "--frozen", "--project", ROOT, *python, *command])
+    os.execv(uv, [uv, "run", "--frozen", "--project", ROOT, *command])
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
     def python_function(self) -> Any:
         return self.original.python_function
 
-    def _clone(self, python_function: Any) -> "OptimizedFunction":
+    def _clone(self, python_function: Any) -> OptimizedFunction:
         clone = OptimizedFunction(tf_private.clone(self.original, python_function), self._settings)
         clone.reports = self.reports
         return clone

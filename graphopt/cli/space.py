@@ -27,7 +27,7 @@ class Space:
     size: int
 
     @classmethod
-    def of(cls, composer: Composer, composed: DictConfig) -> "Space":
+    def of(cls, composer: Composer, composed: DictConfig) -> Space:
         sweeper = composed.hydra.sweeper
         with hydra_errors():
             words = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]

@@ -32,7 +32,7 @@ class _SharedRunner:
         self._runner: Runner | None = None
         self._stack = ExitStack()
 
-    def get(self) -> "Runner":
+    def get(self) -> Runner:
         if self._runner is None:
             import_tensorflow()
             from graphopt.runner import Runner

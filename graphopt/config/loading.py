@@ -61,7 +61,7 @@ def _defaults() -> DictConfig:
     return read_yaml(CONF_DIR / "optimizer.yaml")
 
 
-def _parse(overrides: Sequence[str]) -> "list[Override]":
+def _parse(overrides: Sequence[str]) -> list[Override]:
     if isinstance(overrides, str) or not all(isinstance(word, str) for word in overrides):
         raise ConfigError(f"overrides must be a list of 'key=value' strings, not {overrides!r}")
     if not overrides:

@@ -18,18 +18,18 @@ class Name:
 @dataclass(frozen=True)
 class Call:
     op: str
-    args: "tuple[Term, ...] | None"  # None: any inputs
+    args: tuple[Term, ...] | None  # None: any inputs
 
 
 @dataclass(frozen=True)
 class Port:
-    term: "Term"
+    term: Term
     port: int | None  # None: the number of the part
 
 
 @dataclass(frozen=True)
 class Choice:
-    options: "tuple[Term, ...]"
+    options: tuple[Term, ...]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _tree(text: str) -> ast.expr:
         if len(text) > _LONGEST:
             raise ValueError(f"it is longer than {_LONGEST} characters")
         return ast.parse(f"({text})", mode="eval").body
-    except (SyntaxError, RecursionError, MemoryError):
+    except SyntaxError, RecursionError, MemoryError:
         raise ValueError(f"cannot parse {text!r}") from None
 
 

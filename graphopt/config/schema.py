@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar, cast, get_origin, get_type_hints
+from typing import Any, cast, get_origin, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import (
@@ -17,10 +17,8 @@ from omegaconf.errors import (
 
 from graphopt.errors import ConfigError
 
-Schema = TypeVar("Schema")
 
-
-def validate(schema: type[Schema], settings: DictConfig, **sections: type) -> Schema:
+def validate[Schema](schema: type[Schema], settings: DictConfig, **sections: type) -> Schema:
     """`settings` as an instance of `schema`, whose own checks then run.
 
     `sections` gives a narrower schema for the top-level keys that it names.

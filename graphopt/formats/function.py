@@ -44,7 +44,7 @@ class Body:
         graph_def = GraphDef()
         graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
         graph_def.library.function.extend(library.used_by(function.node_def))
-        graph_def.node.extend(map(_stand_in, signature.input_arg, arguments))
+        graph_def.node.extend(map(_stand_in, signature.input_arg, arguments, strict=False))
         graph_def.node.extend(function.node_def)
         flat = {
             nested: f"{proto.name}:{port}"

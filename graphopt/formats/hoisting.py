@@ -121,7 +121,7 @@ def _is_untraced(storage: object) -> bool:
     return isinstance(storage, Tensor) and bool(storage.node.inputs)
 
 
-def _data_flow(body: Any) -> "nx.DiGraph[str]":
+def _data_flow(body: Any) -> nx.DiGraph[str]:
     """Between the names of nodes and arguments, and on into the next iteration."""
     flow: nx.DiGraph[str] = nx.DiGraph()
     for proto in body.node_def:

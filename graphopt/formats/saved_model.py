@@ -43,7 +43,7 @@ def read_saved_model(folder: Path) -> Any:
             model = text_format.Parse(file.read_text("utf-8-sig"), SavedModel())
     except OSError as error:
         raise GraphError(f"cannot read {file}: {error.strerror}") from error
-    except (DecodeError, text_format.ParseError, ValueError, RecursionError):
+    except DecodeError, text_format.ParseError, ValueError, RecursionError:
         raise GraphError(f"{file} is truncated or damaged") from None
     if not any(meta.graph_def.node for meta in model.meta_graphs):
         raise GraphError(f"{file} holds no graph; is it truncated?")

@@ -17,7 +17,7 @@ class Device(NamedTuple):
 
     @staticmethod
     @functools.cache
-    def parse(name: str) -> "Device":
+    def parse(name: str) -> Device:
         try:
             spec = tf.DeviceSpec.from_string(name.replace(":*", ":" + _OPEN))
         except ValueError:
@@ -32,18 +32,18 @@ class Device(NamedTuple):
         return f"{name}/device:{self.type}:{number}" if self.type else name
 
     @property
-    def host(self) -> "Device":
+    def host(self) -> Device:
         return Device(self.job, self.replica, self.task)
 
     @property
-    def cpu(self) -> "Device":
+    def cpu(self) -> Device:
         """CPU:0 of the same host."""
         return Device(self.job, self.replica, self.task, "CPU", 0)
 
-    def agrees_with(self, other: "Device") -> bool:
+    def agrees_with(self, other: Device) -> bool:
         return all(a is None or b is None or a == b for a, b in zip(self, other, strict=True))
 
-    def filled_from(self, other: "Device") -> "Device":
+    def filled_from(self, other: Device) -> Device:
         return Device._make(b if a is None else a for a, b in zip(self, other, strict=True))
 
 

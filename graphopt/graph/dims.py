@@ -52,7 +52,7 @@ def same(one: Dim | None, other: Dim | None) -> bool:
 
 def all_same(some: Iterable[Dim], others: Iterable[Dim]) -> bool:
     some, others = list(some), list(others)
-    return len(some) == len(others) and all(map(same, some, others))
+    return len(some) == len(others) and all(map(same, some, others, strict=False))
 
 
 def same_rows(some: Sequence[Dim], others: Sequence[Dim]) -> bool:
@@ -207,7 +207,7 @@ class Sizes:
         else:
             try:
                 results = [rule(node, *map(self.value, node.inputs))]
-            except (TypeError, ValueError, LookupError, ArithmeticError):  # a symbol, or an error
+            except TypeError, ValueError, LookupError, ArithmeticError:  # a symbol, or an error
                 return
         fits = (
             result is not None and result.shape == self._shapes.of(tensor)

@@ -6,7 +6,6 @@ needed by the same fetches and follow the same side effects.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
 
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph, analysis
@@ -14,7 +13,6 @@ from graphopt.graph.lowering import Origins, lowered, positions
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import ancestors, propagate
 
-T = TypeVar("T")
 Nodes = frozenset[Node]
 Traces = frozenset[Hashable]  # nodes with an effect, or the effects inside one result
 Edge = tuple[Node, Tensor | Node]  # a user, and its input or the source of its control edge
@@ -22,7 +20,7 @@ NONE: Nodes = frozenset()
 _MOST_EFFECTS = 1024
 
 
-def union(sets: Iterable[frozenset[T]]) -> frozenset[T]:
+def union[T](sets: Iterable[frozenset[T]]) -> frozenset[T]:
     """Reuses an operand where it can, so that long chains share one set."""
     distinct = set(sets)
     if len(distinct) <= 1:

@@ -4,7 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import networkx as nx
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -16,8 +16,6 @@ from graphopt.graph.node import Arg, Node, Tensor
 from graphopt.graph.protos import TIE, copy_of
 from graphopt.graph.streams import streams_in
 from graphopt.report import Piece
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -309,7 +307,7 @@ class Graph:
             follower.proto.device = node.proto.device or follower.proto.device
 
 
-def analysis(compute: Callable[[Graph], T]) -> Callable[[Graph], T]:
+def analysis[T](compute: Callable[[Graph], T]) -> Callable[[Graph], T]:
     """Caches a function of a graph until the next edit.
 
     A pass may keep a result while it edits: it goes on describing the graph as it was.

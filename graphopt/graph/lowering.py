@@ -48,7 +48,7 @@ class _Tracer:
         try:
             trace = self._loop if proto.op in ops.LOOPS else self._branch
             return trace(proto, inputs)
-        except (LookupError, ValueError, RecursionError, nx.NetworkXUnfeasible):
+        except LookupError, ValueError, RecursionError, nx.NetworkXUnfeasible:
             return None  # damaged functions, which TensorFlow will refuse
 
     def _branch(self, proto: Any, inputs: int) -> list[Origins]:

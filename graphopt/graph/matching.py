@@ -21,10 +21,10 @@ class Match:
     tensors: Mapping[str, Tensor]  # by the pattern's names
     nodes: tuple[Node, ...] = ()  # matched ops, and the Identities and constants between them
 
-    def including(self, *nodes: Node) -> "Match":
+    def including(self, *nodes: Node) -> Match:
         return replace(self, nodes=(*self.nodes, *nodes))
 
-    def naming(self, name: str, tensor: Tensor) -> "Match":
+    def naming(self, name: str, tensor: Tensor) -> Match:
         return replace(self, tensors={**self.tensors, name: tensor})
 
 

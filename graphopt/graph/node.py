@@ -30,11 +30,11 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
 
-    def output(self, port: int = 0) -> "Tensor":
+    def output(self, port: int = 0) -> Tensor:
         return Tensor(self, port)
 
     @property
-    def outputs(self) -> list["Tensor"]:
+    def outputs(self) -> list[Tensor]:
         return [Tensor(self, port) for port in range(len(self.dtypes))]
 
     def attr(self, name: str) -> Any:
@@ -42,13 +42,13 @@ class Node:
         attrs = self.proto.attr
         return attrs[name] if name in attrs else ops.attr_default(self.op, name)
 
-    def sources(self) -> Iterator["Node"]:
+    def sources(self) -> Iterator[Node]:
         """The nodes it waits for, by data or control."""
         for tensor in self.inputs:
             yield tensor.node
         yield from self.controls
 
-    def handles(self) -> list["Tensor"]:
+    def handles(self) -> list[Tensor]:
         """The resources and refs that it works on in place, and so runs beside."""
         found = [tensor for tensor in self.inputs if tensor.is_handle]
         if any(tensor.is_ref for tensor in found):  # other arguments get a ref's value
@@ -70,7 +70,7 @@ class Node:
         assert self._dtypes is not None
         return self._dtypes
 
-    def resolve_dtypes(self, args: "tuple[Arg, ...]") -> None:
+    def resolve_dtypes(self, args: tuple[Arg, ...]) -> None:
         dtypes: list[int] = []
         for arg in args:
             if arg.list_attr:
@@ -122,7 +122,7 @@ class Arg(NamedTuple):
     is_ref: bool
 
     @classmethod
-    def all_of(cls, args: Any) -> "tuple[Arg, ...]":
+    def all_of(cls, args: Any) -> tuple[Arg, ...]:
         return tuple(
             cls(a.name, a.type, a.type_attr, a.number_attr, a.type_list_attr, a.is_ref)
             for a in args

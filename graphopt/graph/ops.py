@@ -54,7 +54,7 @@ def op_def(op: str) -> Any:
     """The OpDef, or None if no such op is registered (it may name a library function)."""
     try:
         return _registered(op)
-    except (RuntimeError, tf.errors.NotFoundError):
+    except RuntimeError, tf.errors.NotFoundError:
         return None
 
 

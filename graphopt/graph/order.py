@@ -1,14 +1,11 @@
 """Orders of the nodes, and sweeps along them. Nothing here recurses."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node
-
-T = TypeVar("T")
 
 
 def is_back_edge(source: Node, user: Node) -> bool:
@@ -53,7 +50,7 @@ def ancestors(nodes: Iterable[Node]) -> dict[Node, None]:
     return found
 
 
-def propagate(
+def propagate[T](
     graph: Graph, start: T, step: Callable[[Node, dict[Node, T]], T], backward: bool = False
 ) -> dict[Node, T]:
     """Computes each node's value from its neighbours', again and again while loops change any."""

@@ -87,7 +87,7 @@ class Runner:
                 result = replace(result, verification=self._verified.get(key))
                 result = _measure(trial, result, needs, cluster, config, progress)
                 self._verified[key] = result.verification
-            except (VerificationError, WorkloadError):
+            except VerificationError, WorkloadError:
                 raise
             except BaseException:  # a task may be lost, or still busy with a step
                 self._stop_cluster()

@@ -9,12 +9,10 @@ import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from graphopt.errors import ClusterError, GraphOptError
 from graphopt.runtime.quiet import import_tensorflow
-
-T = TypeVar("T")
 
 
 class Child:
@@ -47,7 +45,7 @@ class Child:
             self._link.send((function, args, progress is not None))
             while (reply := self._link.recv())[0] == "progress" and progress:
                 progress(*reply[1])
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             status = self._process.wait()
             raise ClusterError(f"the coordinator's process ended with status {status}") from None
         if reply[0] == "error":
@@ -56,7 +54,7 @@ class Child:
         return result
 
 
-def _serve(link: "Connection[Any, Any]") -> None:
+def _serve(link: Connection[Any, Any]) -> None:
     def progress(*args: Any) -> None:
         link.send(("progress", args))
 

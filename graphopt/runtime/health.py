@@ -6,12 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import TypeVar
 
 from graphopt.errors import ClusterError
 from graphopt.runtime.cluster import Cluster, Task, split_address
-
-T = TypeVar("T")
 
 PROBE_S = 2.0
 # How every HTTP/2 conversation opens. The kernel accepts a connection for a frozen process too,
@@ -21,7 +18,7 @@ _SETTINGS_FRAME = b"\x04"
 _SILENT = "does not answer (frozen, or cut off)"
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
+def in_background[T](work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's thread, this one does not hold up the exit if `work` never returns."""
     future: Future[T] = Future()
 

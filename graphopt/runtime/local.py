@@ -61,7 +61,7 @@ class _TaskProcess:
                 socket.send_fds(start_launcher(), [b"."], [theirs.fileno()])
             print(json.dumps(settings), file=self._lines, flush=True)
             self.pid = int(self._lines.readline())
-        except (OSError, ValueError):
+        except OSError, ValueError:
             start_launcher.cache_clear()
             raise ClusterError("cannot start local tasks; GRAPHOPT_TASK_LOGS=1 shows why") from None
 

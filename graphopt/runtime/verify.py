@@ -89,7 +89,7 @@ class _Inquiry:
             + (". passes.fuse_transfers.cast may be too coarse for it" if self.wire_epsilon else "")
         )
 
-    def _nudged_steps(self) -> Generator[Changes, None, None]:
+    def _nudged_steps(self) -> Generator[Changes]:
         with self.open_stock() as twin:
             if own := _differences(self.expected, self._replay(twin, self.state)):
                 raise VerificationError(

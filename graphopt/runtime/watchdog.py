@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,7 +14,6 @@ from graphopt.runtime.cluster import Cluster, Task
 from graphopt.runtime.devices import task_of
 from graphopt.runtime.health import PROBE_S, ailments, blame, in_background
 
-T = TypeVar("T")
 Beat = Callable[[], None]
 
 # How long to wait for a session to close. Once the request is in, the tasks finish it unwatched.

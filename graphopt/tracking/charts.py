@@ -36,7 +36,7 @@ _STYLE: Any = {
 }
 
 
-def _chart(draw: Callable[P, Figure]) -> Callable[P, str]:
+def _chart[**P](draw: Callable[P, Figure]) -> Callable[P, str]:
     """Makes `draw` return its figure as a data URI."""
 
     @functools.wraps(draw)

@@ -54,7 +54,7 @@ class Point:
             return 0.0
         return (self.metrics["baseline/transfers"] + 1) / (self.metrics["optimized/transfers"] + 1)
 
-    def overlaps(self, other: "Point") -> bool:
+    def overlaps(self, other: Point) -> bool:
         """Whether the two ran on one machine at one time."""
         apart = any(a.ended and a.ended <= b.started for a, b in ((self, other), (other, self)))
         return other is not self and other.host == self.host and not apart
@@ -74,7 +74,7 @@ class Ranking:
     rerun: Point | None = None  # the leader, run afresh
 
     @classmethod
-    def of(cls, points: Mapping[int, Point], rerun: Point | None = None) -> "Ranking":
+    def of(cls, points: Mapping[int, Point], rerun: Point | None = None) -> Ranking:
         return cls([points[number] for number in sorted(points)], rerun)
 
     @property

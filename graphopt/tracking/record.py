@@ -42,7 +42,7 @@ class Record:
             with self.noting_problems():
                 self.run_id = store.start(name, {**_origin(), **tags})
 
-    def __enter__(self) -> "Record":
+    def __enter__(self) -> Record:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from graphopt.config.run import TrackingConfig
 from graphopt.config.schema import redact
@@ -19,7 +19,6 @@ from graphopt.runtime.health import in_background
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-T = TypeVar("T")
 
 SQLITE = "sqlite:///"
 DEFAULT_URI = f"{SQLITE}mlflow.db"
@@ -47,7 +46,7 @@ class Store:
     _hung: bool = False
 
     @classmethod
-    def open(cls, config: TrackingConfig, timeout_s: float) -> "Store":
+    def open(cls, config: TrackingConfig, timeout_s: float) -> Store:
         """Connects, and makes the experiment and a local store if they are new."""
         uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
         if path := _sqlite_path(uri):
@@ -70,7 +69,7 @@ class Store:
         metrics: Mapping[str, float] | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        def log(client: "MlflowClient") -> None:
+        def log(client: MlflowClient) -> None:
             from mlflow.entities import Metric, Param, RunTag
 
             now = int(time.time() * 1000)
@@ -109,7 +108,7 @@ class Store:
             command += f" --backend-store-uri {shlex.quote(redact(self.uri))}"
         return f"run `{command}`, then open http://127.0.0.1:5000{page}"
 
-    def _call(self, action: "Callable[[MlflowClient], T]", extra_s: float = 0) -> T:
+    def _call(self, action: Callable[[MlflowClient], T], extra_s: float = 0) -> T:
         """Runs `action` in a thread that can be given up on: database drivers have no timeout."""
         name = f"the MLflow store {redact(self.uri)}"
         silent = OutputError(f"{name} did not answer in {self.timeout_s:g} s (cluster.timeout_s)")
@@ -157,7 +156,7 @@ def _create_sqlite(path: Path) -> None:
                 draft.rename(path)
 
 
-def _experiment(client: "MlflowClient", name: str) -> str:
+def _experiment(client: MlflowClient, name: str) -> str:
     from mlflow.exceptions import MlflowException
 
     if client.get_experiment_by_name(name) is None:

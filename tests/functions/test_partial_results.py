@@ -59,7 +59,7 @@ FORMS = [branch, case, loop, nested]
 
 def adding(form, make, x):
     """Two results, each of which adds its own one of the values that `make` gives."""
-    return form(lambda *carried: list(map(tf.add, carried, make())), x, x, x)
+    return form(lambda *carried: list(map(tf.add, carried, make(), strict=False)), x, x, x)
 
 
 def assert_runs_alone(compare, graph, x, quiet, total):

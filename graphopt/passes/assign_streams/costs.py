@@ -58,7 +58,7 @@ def _read_trace(path: Path) -> dict[str, float]:
     except OSError as error:
         cause = f"cannot read {path}: {error.strerror}"
         raise ConfigError(f"passes.assign_streams.trace: {cause}") from None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except ValueError, TypeError, KeyError, AttributeError, RecursionError:
         raise ConfigError(f"passes.assign_streams.trace: {path} is not a Chrome trace") from None
     times: dict[str, float] = {}
     for (name, _), duration in lanes.items():  # a GPU op shows in its launch's lane and a stream's

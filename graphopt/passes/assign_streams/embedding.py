@@ -24,7 +24,7 @@ class Branch:
     """Nodes that follow from the same lookups, and the smaller branches that meet in them."""
 
     gpu: Device
-    parts: list["Branch"]
+    parts: list[Branch]
     cost: float  # with that of its parts
     nodes: list[Node] = field(default_factory=list)
 
