@@ -3,7 +3,7 @@ defaults:
   - optimizer
   - workload: criteo
   - cluster: local
-  - verify_and_timing  # the defaults in graphopt/config/runtime.py
+  - other_defaults     # those in passes/, of plugins, and in graphopt/config/measuring.py
   - _self_
   - experiment: null   # a name from experiments/, or the path of a YAML file
   - override hydra/hydra_logging: none

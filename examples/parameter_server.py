@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 import graphopt
-from graphopt.runtime.local import LocalCluster
-from graphopt.runtime.strategy import local_strategy
+from graphopt.cluster.local import LocalCluster
+from graphopt.cluster.strategy import local_strategy
 
 FEATURES, ROWS, STEPS = 12, 10_000, 50
 

@@ -20,9 +20,9 @@ from dataclasses import astuple, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from graphopt.cluster.local import start_launcher
 from graphopt.config.loading import load_run_config
 from graphopt.errors import GraphOptError
-from graphopt.runtime.local import start_launcher
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "benchmarks.md"
@@ -112,8 +112,8 @@ def cost_of_optimizing(workload, config):
 
 
 def on_one_host(graph_def):
+    from graphopt.cluster.devices import move_nodes
     from graphopt.graph.protos import copy_of
-    from graphopt.runtime.devices import move_nodes
 
     graph_def = copy_of(graph_def)
     move_nodes(graph_def, lambda device: device._replace(job="worker", task=0))
@@ -124,12 +124,12 @@ def time_references(references, workload, result, config):
     """Times each of these stock graphs in turn with the optimized one."""
     from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-    from graphopt.results import no_progress
-    from graphopt.runtime.cluster import Task
-    from graphopt.runtime.local import LocalCluster
-    from graphopt.runtime.session import Program, open_session
-    from graphopt.runtime.timing import time_in_turn
-    from graphopt.runtime.watchdog import Watchdog
+    from graphopt.cluster.local import LocalCluster
+    from graphopt.cluster.session import Program, open_session
+    from graphopt.cluster.tasks import Task
+    from graphopt.cluster.watchdog import Watchdog
+    from graphopt.experiment.result import no_progress
+    from graphopt.experiment.timing import time_in_turn
 
     if not references:
         return {}
@@ -219,7 +219,7 @@ def start_runner():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     start_launcher()
-    from graphopt.runner import Runner
+    from graphopt.experiment.runner import Runner
 
     return Runner()
 

@@ -23,10 +23,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import psutil
 from namespaces import Network, spec_of, why_unavailable
 
+from graphopt.cluster.health import wait_for_tasks
+from graphopt.cluster.local import LocalCluster
+from graphopt.cluster.tasks import Cluster, Task, split_address
 from graphopt.config.loading import load_run_config
-from graphopt.runtime.cluster import Cluster, Task, split_address
-from graphopt.runtime.health import wait_for_tasks
-from graphopt.runtime.local import LocalCluster
 
 WORKLOADS = ["criteo", "many_features"]
 BRIEF = ["timing.seconds=3", "timing.blocks=10", "timing.warmup_steps=3", "verify.steps=1"]
@@ -95,8 +95,8 @@ def figures(result):
 
 def memory(steps, settings):
     """The first row comes after a hundredth of the steps, when the buffers have been made."""
-    from graphopt.runner.graph_trial import GraphTrial
-    from graphopt.runtime.watchdog import Watchdog
+    from graphopt.cluster.watchdog import Watchdog
+    from graphopt.experiment.graph_trial import GraphTrial
     from graphopt.workloads import Target, load_workload
 
     config = load_run_config(["workload=criteo", *settings])
@@ -128,7 +128,7 @@ def scale(tables, settings):
 
 
 def new_runner():
-    from graphopt.runner import Runner
+    from graphopt.experiment.runner import Runner
 
     logging.disable(logging.WARNING)
     return Runner()

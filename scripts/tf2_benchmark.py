@@ -17,7 +17,7 @@ from functools import partial
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from graphopt.runtime.local import LocalCluster, start_launcher
+from graphopt.cluster.local import LocalCluster, start_launcher
 
 start_launcher()  # it imports TensorFlow while this process does
 
@@ -25,10 +25,10 @@ import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
 import graphopt  # noqa: E402
+from graphopt.cluster.strategy import local_strategy  # noqa: E402
 from graphopt.config.loading import load_run_config  # noqa: E402
-from graphopt.formats.tf_private import variable_behind  # noqa: E402
-from graphopt.runtime.strategy import local_strategy  # noqa: E402
-from graphopt.runtime.timing import median_interval  # noqa: E402
+from graphopt.experiment.timing import median_interval  # noqa: E402
+from graphopt.tf_private import variable_behind  # noqa: E402
 from graphopt.workloads import Target, load_workload  # noqa: E402
 from graphopt.workloads.builtin import clicks, criteo_tf2  # noqa: E402
 

@@ -7,7 +7,7 @@ import absl.logging
 import pytest
 from hypothesis.internal.conjecture import providers
 
-from graphopt.runtime.local import LocalCluster, start_launcher
+from graphopt.cluster.local import LocalCluster, start_launcher
 
 start_launcher()  # it imports TensorFlow while this process does
 

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphopt
-from graphopt.runtime.traffic import transfers_in
+from graphopt.cluster.traffic import transfers_in
 
 v1 = tf.compat.v1
 WORKER = "/job:worker/task:0"

@@ -11,19 +11,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphopt import tf_private
 from graphopt.api.graphs import collection_paused
+from graphopt.compiler.driver import Compiler, refuse_new_layouts
 from graphopt.config.loading import load_optimizer_config
-from graphopt.config.passes import OptimizerConfig
+from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import GraphError
-from graphopt.formats import tf_private
 from graphopt.formats.function import Argument
-from graphopt.formats.library import Library
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
+from graphopt.graph.library import Library
 from graphopt.graph.node import Node
-from graphopt.graph.shapes import shape_from_proto
-from graphopt.nested import Rewriter, refuse_new_layouts
-from graphopt.report import Report
+from graphopt.graph.protos import shape_from_proto
+from graphopt.pass_report import Report
 
 
 def optimize(
@@ -177,12 +177,12 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
 def _rewrite(call: Any, passed: dict[Any, Any], settings: OptimizerConfig) -> Report:
     library = Library(tf_private.functions_of(call.graph))
     known, name = set(library), call.get_attr("f").name
-    rewriter = Rewriter(library, settings, portable=True)
+    compiler = Compiler(library, settings, portable=True)
     if reason := library.why_whole(Node(call.node_def)) or _why_not_here():
-        return rewriter.left_whole(name, reason)
+        return compiler.left_whole(name, reason)
     captured = {inner.ref(): outer for outer, inner in call.graph.captures} | passed
     arguments = [_describe(tensor, captured.get(tensor.ref())) for tensor in call.inputs]
-    new_name, report = rewriter.function(name, arguments, Device())
+    new_name, report = compiler.function(name, arguments, Device())
     if new_name != name:
         # A function is rewritten after those inside it, which is the order they are needed in.
         new = [function for key, function in library.items() if key not in known]

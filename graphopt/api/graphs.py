@@ -12,18 +12,17 @@ from google.protobuf.message import EncodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
+from graphopt.compiler.driver import Compiler, refuse_new_layouts
 from graphopt.config.loading import load_optimizer_config
-from graphopt.config.passes import OptimizerConfig
+from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import GraphError
 from graphopt.formats.files import MAX_BYTES
-from graphopt.formats.library import Library
 from graphopt.formats.meta_graph import declare_meta_graph, output_names, to_meta_graph_def
 from graphopt.formats.saved_model import INIT_SIGNATURE, has_objects, keep_function_names
 from graphopt.graph.graph import Graph
 from graphopt.graph.protos import copy_of, node_name
 from graphopt.graph.streams import session_config
-from graphopt.nested import Rewriter, refuse_new_layouts
-from graphopt.report import Report
+from graphopt.pass_report import Report
 
 
 @dataclass(frozen=True)
@@ -74,23 +73,23 @@ def _rewrite(
     graph: Graph, original: Any, meta: Any, settings: OptimizerConfig
 ) -> tuple[Report, Any, int]:
     """The report, the new GraphDef, and the streams that it needs on each GPU."""
-    library = Library(original.library.function)
+    library = graph.library
     objects = meta is not None and has_objects(meta)
-    rewriter = Rewriter(library, settings, portable=objects)
+    compiler = Compiler(library, settings, portable=objects)
     if objects:
         refuse_new_layouts(settings, "the SavedModel")
         signatures = (value for key, value in meta.signature_def.items() if key != INIT_SIGNATURE)
         served = {node_name(name) for each in signatures for name in output_names(each)}
-        report = rewriter.callees(graph, served)
+        report = compiler.callees(graph, served)
     else:
-        report = rewriter.graph(graph)
+        report = compiler.graph(graph)
     if library and not report.changed:  # inlining alone gains nothing
         rewritten = copy_of(original)
     else:
         rewritten = graph.to_graph_def()
         if objects:
             keep_function_names(original, rewritten)
-    return report, rewritten, rewriter.streams_per_gpu
+    return report, rewritten, compiler.streams_per_gpu
 
 
 @contextlib.contextmanager

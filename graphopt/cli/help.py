@@ -7,6 +7,7 @@ from pathlib import Path
 
 from graphopt.config.export import as_text
 from graphopt.config.files import CONF_DIR, experiment_files, read_yaml
+from graphopt.config.registry import registered
 from graphopt.config.workloads import WORKLOAD_SCHEMAS
 
 _TEXT = """\
@@ -40,8 +41,8 @@ Examples:
 def help_text() -> str:
     optimizer = read_yaml(CONF_DIR / "optimizer.yaml")
     passes = []
-    for name in optimizer.pipeline:
-        keys = [item for item in optimizer.passes[name].items() if item[0] != "enabled"]
+    for name in (*optimizer.prepare, *optimizer.pipeline):
+        keys = [item for item in registered()[name].defaults.items() if item[0] != "enabled"]
         passes.append(_row(f"  {name}", [f"{key}={as_text(value)}" for key, value in keys]))
     return _TEXT.format(
         command="python run.py" if Path(sys.argv[0]).name == "run.py" else "graphopt",

@@ -14,8 +14,8 @@ from graphopt.cli import terminal, work
 from graphopt.cli.space import Space, point_name, readable
 from graphopt.config.run import to_run_config
 from graphopt.errors import ConfigError, GraphOptError
-from graphopt.tracking import summary
-from graphopt.tracking.ranking import POINT_FILE, Point, Ranking, read_points
+from graphopt.experiment import summary
+from graphopt.experiment.ranking import POINT_FILE, Point, Ranking, read_points
 from graphopt.tracking.record import Record, message, write_file
 from graphopt.tracking.store import Store
 

@@ -17,8 +17,8 @@ from graphopt.config.export import parameters, winner_yaml
 from graphopt.config.overrides import quoted
 from graphopt.config.run import RunConfig, to_run_config
 from graphopt.errors import GraphOptError
+from graphopt.experiment.ranking import Point, Ranking
 from graphopt.tracking import pages
-from graphopt.tracking.ranking import Point, Ranking
 from graphopt.tracking.record import REPORT, Record
 from graphopt.tracking.store import Store
 

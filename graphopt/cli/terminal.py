@@ -10,9 +10,9 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Column, Table
 
-from graphopt.results import Progress, RunResult
-from graphopt.tracking import summary
-from graphopt.tracking.ranking import Ranking
+from graphopt.experiment import summary
+from graphopt.experiment.ranking import Ranking
+from graphopt.experiment.result import Progress, RunResult
 from graphopt.tracking.record import REPORT, Record
 
 _STYLES = {"faster": "bold green", "slower": "bold red", "even": "bold"}

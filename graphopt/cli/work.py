@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING
 from hydra.core.hydra_config import HydraConfig
 
 from graphopt.cli import terminal
+from graphopt.cluster.local import start_launcher
+from graphopt.cluster.quiet import import_tensorflow, wants_quiet
 from graphopt.config.composer import hydra_errors
 from graphopt.config.run import RunConfig
 from graphopt.errors import OutputError
-from graphopt.results import Progress, RunResult, UnwrittenOutput
-from graphopt.runtime.local import start_launcher
-from graphopt.runtime.quiet import import_tensorflow, wants_quiet
+from graphopt.experiment.result import Progress, RunResult, UnwrittenOutput
 from graphopt.tracking.record import Record
 from graphopt.tracking.store import Store
 
 if TYPE_CHECKING:
-    from graphopt.runner import Runner
+    from graphopt.experiment.runner import Runner
 
 
 class _SharedRunner:
@@ -35,7 +35,7 @@ class _SharedRunner:
     def get(self) -> Runner:
         if self._runner is None:
             import_tensorflow()
-            from graphopt.runner import Runner
+            from graphopt.experiment.runner import Runner
 
             self._runner = self._stack.enter_context(Runner())
             atexit.register(self.close)  # a launcher's worker has no other end

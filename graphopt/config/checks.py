@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from graphopt.errors import ConfigError
 
+MAX_SHARDS = 1024
+
 
 def at_least(key: str, value: float, least: float) -> None:
     if not value >= least:

@@ -19,8 +19,9 @@ from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
 from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
+from graphopt.config.measuring import TimingConfig, VerifyConfig
 from graphopt.config.overrides import parse_override
-from graphopt.config.runtime import TimingConfig, VerifyConfig
+from graphopt.config.registry import pass_defaults
 from graphopt.config.schema import explain, short_errors, unknown
 from graphopt.errors import ConfigError
 
@@ -41,7 +42,7 @@ class Composer:
         version.setbase("1.3")
         # Untyped, so that a sweep's wrong value spoils one point and not the whole batch.
         defaults = {"verify": asdict(VerifyConfig()), "timing": asdict(TimingConfig())}
-        ConfigStore.instance().store("verify_and_timing", defaults)
+        ConfigStore.instance().store("other_defaults", pass_defaults() | defaults)
         search_path = create_config_search_path(str(CONF_DIR))
         if config_dir is not None:
             if not Path(config_dir).is_dir():

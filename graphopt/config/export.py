@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import yaml
@@ -22,13 +21,13 @@ def as_text(value: object) -> str:
 
 def parameters(config: RunConfig) -> dict[str, str]:
     """Every setting that bears on a result, by its dotted key."""
-    flat = flatten(asdict(config)).items()
+    flat = flatten(config.to_dict()).items()
     return {key: redact(as_text(value)) for key, value in flat if not key.startswith("tracking.")}
 
 
 def config_yaml(config: RunConfig) -> str:
     """The whole resolved config."""
-    return _experiment(config, asdict(config))
+    return _experiment(config, config.to_dict())
 
 
 def winner_yaml(config: RunConfig, swept: Collection[str]) -> str:
@@ -36,8 +35,8 @@ def winner_yaml(config: RunConfig, swept: Collection[str]) -> str:
 
     Unchanged workload and cluster keys are left out, so that the file also serves other ones.
     """
-    whole = asdict(config)
-    settings = {"pipeline": whole["pipeline"], "passes": whole["passes"]}
+    whole = config.to_dict()
+    settings = {key: whole[key] for key in ("prepare", "pipeline", "passes")}
     for group, option in _groups(config).items():
         defaults = read_yaml(CONF_DIR / group / f"{option}.yaml")
         settings[group] = {k: v for k, v in whole[group].items() if defaults.get(k, v) != v}

@@ -3,14 +3,16 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from graphopt.config.cluster import WorkerConfig
 from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
-from graphopt.config.passes import OptimizerConfig
+from graphopt.config.optimizer import OptimizerConfig, passes_schema
+from graphopt.config.registry import pass_defaults
 from graphopt.config.run import RunConfig, to_run_config
 from graphopt.config.schema import short_errors, validate
 from graphopt.errors import ConfigError
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
     from hydra.core.override_parser.types import Override
 
 _OPTIMIZER_KEYS = {field.name for field in fields(OptimizerConfig)}
-_COMMAND_KEYS = {field.name for field in fields(RunConfig)} - _OPTIMIZER_KEYS | {"hydra"}
+_COMMAND_KEYS = {field.name for field in fields(RunConfig)} - _OPTIMIZER_KEYS | {"hydra", "cluster"}
+_GPUS = "cluster.gpus"  # the one key of the cluster that bears on the rewrite
 
 
 def load_optimizer_config(
@@ -31,10 +34,10 @@ def load_optimizer_config(
     Only Hydra's parser is used, so this also works inside the caller's own Hydra app.
     """
     words = _parse(overrides)
-    layers = [_defaults()]
+    layers = [_defaults(), OmegaConf.create(pass_defaults() | {"cluster": asdict(WorkerConfig())})]
     with short_errors():
         if isinstance(config, OptimizerConfig):
-            layers.append(_optimizer_part(OmegaConf.structured(config), "config"))
+            layers.append(_optimizer_part(OmegaConf.create(config.to_dict()), "config"))
         elif config is not None:
             layers.append(_optimizer_part(read_yaml(Path(config).expanduser()), config))
         experiments = [word.value() for word in words if word.key_or_group == "experiment"]
@@ -46,7 +49,7 @@ def load_optimizer_config(
         for word in words:
             if word.key_or_group != "experiment":
                 OmegaConf.update(settings, word.key_or_group, word.value())
-    return validate(OptimizerConfig, settings)
+    return validate(OptimizerConfig, settings, passes=passes_schema())
 
 
 def load_run_config(overrides: Sequence[str] = ()) -> RunConfig:
@@ -72,7 +75,8 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
     for word in words:
         if word.is_sweep_override():
             raise ConfigError(f"{word.input_line} is a sweep, which only the command runs")
-        if word.key_or_group.replace("/", ".").split(".")[0] in _COMMAND_KEYS:
+        key = word.key_or_group
+        if key != _GPUS and key.replace("/", ".").split(".")[0] in _COMMAND_KEYS:
             raise ConfigError(f"{word.input_line} applies only to the command, not to this call")
         if word.is_delete() and word.key_or_group != "experiment":
             raise ConfigError(f"{word.key_or_group} needs a value")
@@ -89,4 +93,7 @@ def _optimizer_part(settings: DictConfig, source: object) -> DictConfig:
         )
         if entry != "_self_" and not chooses_groups:
             raise ConfigError(f"{source} includes {entry!r}, which only the command can follow")
-    return OmegaConf.create({k: v for k, v in plain.items() if k not in _COMMAND_KEYS})
+    part = OmegaConf.create({k: v for k, v in plain.items() if k not in _COMMAND_KEYS})
+    if (gpus := OmegaConf.select(settings, _GPUS)) is not None:
+        OmegaConf.update(part, _GPUS, gpus)
+    return part

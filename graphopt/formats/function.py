@@ -10,13 +10,12 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphopt.errors import GraphError
-from graphopt.formats.library import Library
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
+from graphopt.graph.library import Library
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.protos import TIE, copy_of
-from graphopt.graph.shapes import Shape
+from graphopt.graph.protos import TIE, Shape, copy_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Body:
             proto.input[:] = [flat.get(name, name) for name in proto.input]
         _mend_ties(graph_def.node)
 
-        graph = self.graph = Graph(graph_def, closed=True)
+        graph = self.graph = Graph(graph_def, closed=True, library=library)
         returned = (function.ret.get(arg.name, "") for arg in signature.output_arg)
         results = [_result(graph, graph.tensor(flat.get(name, name))) for name in returned]
         must_run = [graph.node(function.control_ret[key]) for key in sorted(function.control_ret)]

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,14 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphopt.errors import GraphError, OutputError
-from graphopt.formats import tf_private
 from graphopt.formats.files import MAX_BYTES
-from graphopt.formats.function import colocate_with_resources
-from graphopt.formats.library import Library
 from graphopt.graph import ops
-from graphopt.graph.devices import Device
-from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
+from graphopt.graph.library import Library
 from graphopt.graph.protos import copy_of
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
 _FINGERPRINT = "fingerprint.pb"  # hashes of the original graph, so it is left behind
-_WORKER = Device("worker", None, 0)
 
 
 def read_saved_model(folder: Path) -> Any:
@@ -69,55 +62,6 @@ def keep_function_names(original: Any, rewritten: Any) -> None:
             del rewritten.library.function[index]
 
 
-def spread(meta: Any, import_order: Sequence[str], tasks: int) -> Any:
-    """A copy whose variables are dealt out to the ps tasks as loading it on a cluster would.
-
-    `import_order` has the node names in the order that TensorFlow imports them.
-    """
-    placed = copy_of(meta)
-    if _has_own_tasks(meta):
-        return placed
-    graph = Graph(meta.graph_def)
-    where = placement(graph)
-    hosts: dict[Node, Device] = {}
-    turn = 0
-    for node in [*_objects_in_turn(graph, meta), *map(graph.node, import_order)]:
-        if node is None:
-            turn += 1
-        elif node.op in ops.VARIABLES and node not in hosts:
-            hosts.update(dict.fromkeys(where.group(node), Device("ps", None, turn % tasks)))
-            turn += 1
-    for proto, node in zip(placed.graph_def.node, graph, strict=True):
-        # A call's device would pass to the nodes inside it, and overrule their colocation.
-        default = Device() if node.op in ops.CALLS else _WORKER
-        proto.device = str(hosts.get(node, default).filled_from(_local(proto.device)))
-    return placed
-
-
-def _objects_in_turn(graph: Graph, meta: Any) -> list[Node | None]:
-    """The variables in the order that the loader makes them; None for those no signature uses."""
-    objects = meta.object_graph_def
-    handles: dict[int, Tensor] = {}
-    for call in graph:
-        if (
-            call.op in ops.CALLS
-            and (name := call.attr("f").func.name) in objects.concrete_functions
-        ):
-            captured = objects.concrete_functions[name].bound_inputs
-            handles.update(zip(reversed(captured), reversed(call.inputs), strict=False))
-    made = [n for n in tf_private.loading_order(objects) if objects.nodes[n].HasField("variable")]
-    return [handles[number].node if number in handles else None for number in made]
-
-
-def _has_own_tasks(meta: Any) -> bool:
-    variables = (node for node in meta.graph_def.node if node.op in ops.VARIABLES)
-    return any(Device.parse(node.device).job not in (None, "localhost") for node in variables)
-
-
-def _local(device: str) -> Device:
-    return Device(None, None, None, *Device.parse(device)[3:])
-
-
 @dataclass(frozen=True)
 class SavedModelFolder:
     """The model that a MetaGraph came from, which is written again around its rewrite."""
@@ -125,7 +69,8 @@ class SavedModelFolder:
     source: Path
     model: Any
     number: int  # of the MetaGraph
-    given: Any  # what `spread` made of it
+    given: Any  # the MetaGraph as the passes got it
+    undo: Callable[[Any], None]  # takes back, in place, what was done to make `given`
 
     def destination(self, output: Path) -> Path:
         try:
@@ -147,8 +92,7 @@ class SavedModelFolder:
         if graph != self.given:
             meta = model.meta_graphs[self.number]
             meta.CopyFrom(graph)
-            if not _has_own_tasks(self.model.meta_graphs[self.number]):
-                self._forget_tasks(meta)
+            self.undo(meta)
         if model.ByteSize() > MAX_BYTES:
             raise OutputError(f"{output} would be over 2 GiB, which TensorFlow cannot read back")
         partial = real.with_name(f".{uuid.uuid4().hex}.partial")
@@ -164,25 +108,6 @@ class SavedModelFolder:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return output
-
-    def _forget_tasks(self, meta: Any) -> None:
-        """A device that names a task would keep the model from loading without that cluster."""
-        graph = Graph(meta.graph_def)
-        where = placement(graph)
-        variables = [node for node in graph if node.op in ops.VARIABLES]
-        held = {member for node in variables for member in where.group(node)}
-        leaders = [(variable, variable.proto.device) for variable in variables]
-        colocate_with_resources(graph, [node for node in graph if node not in held], leaders)
-        meta.graph_def.CopyFrom(graph.to_graph_def())
-        originals = Library(self.given.graph_def.library.function)
-        bodies = [
-            function.node_def
-            for function in meta.graph_def.library.function
-            if function != originals.get(function.signature.name)
-        ]
-        for protos in (meta.graph_def.node, *bodies):
-            for proto in protos:
-                proto.device = str(_local(proto.device))
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -1,1 +1,1 @@
-"""The one graph type, its safe edits, and the analyses that the passes share."""
+"""The graph type on networkx, its safe edits, and facts about ops."""

@@ -12,10 +12,11 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
+from graphopt.graph.library import Library
 from graphopt.graph.node import Arg, Node, Tensor
 from graphopt.graph.protos import TIE, copy_of
 from graphopt.graph.streams import streams_in
-from graphopt.report import Piece
+from graphopt.pass_report import Piece
 
 
 @dataclass
@@ -36,13 +37,19 @@ class Graph:
     Iteration is always in the order of insertion, so every result is reproducible.
     """
 
-    def __init__(self, graph_def: Any, closed: bool = False) -> None:
+    def __init__(
+        self, graph_def: Any, closed: bool = False, library: Library | None = None
+    ) -> None:
         self.closed = closed  # a function's body: nothing inside it can be fetched or fed
         # For a body that a session may run in part: the outer roots that need each of its fetches.
         self.wanted_by: dict[str, frozenset[Node]] = {}
         # And the caller's side effects that come before each of its arguments.
         self.given_after: dict[str, frozenset[Hashable]] = {}
         self.client: Device | None = None  # the task that runs it, where the caller knows that
+        self.portable = False  # any worker may run it, outside a session, so it names none
+        self.gpus: int | None = None  # on each worker, where that is known
+        # Shared with the graphs of its functions, so it may hold more than this graph calls.
+        self.library = Library(graph_def.library.function) if library is None else library
         self.fetches: dict[Node, None] = {}  # the step, which is what the passes speed up
         self.roots: dict[Node, None] = {}  # all that may be run by name, the fetches included
         self.feeds: dict[Tensor, None] = {}
@@ -172,6 +179,14 @@ class Graph:
         return node in self.pinned and any(tensor in self.feeds for tensor in node.outputs)
 
     # Editing
+
+    def supply(self, node_defs: Iterable[Any]) -> None:
+        """Copies the functions that these nodes need from `library` into the graph itself."""
+        own = self.shell.library.function
+        known = {function.signature.name for function in own}
+        for function in self.library.used_by(node_defs):
+            if function.signature.name not in known:
+                own.append(function)
 
     def fresh_name(self, stem: str) -> str:
         """A name that no node has or had, so that a stale name fails instead of misleading."""

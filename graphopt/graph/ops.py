@@ -37,6 +37,7 @@ _SAMPLER = re.compile(
     r"Random(Uniform(Int)?|StandardNormal|Gamma|PoissonV2|Shuffle)|TruncatedNormal|Multinomial"
     r"|(Uniform|LogUniform|FixedUnigram)CandidateSampler"
 )
+_LOWER = "_lower_using_switch_merge"
 SEEDS = ("seed", "seed2")
 
 
@@ -106,3 +107,8 @@ def attr_default(op: str, name: str) -> Any:
     """The AttrValue that a node has when it leaves the attribute out, or None."""
     attrs = known.attr if (known := op_def(op)) else ()
     return next((a.default_value for a in attrs if a.name == name and a.default_value), None)
+
+
+def is_lowered(proto: Any) -> bool:
+    """Whether a session replaces this branch or loop by the nodes of its functions."""
+    return _LOWER in proto.attr and proto.attr[_LOWER].b

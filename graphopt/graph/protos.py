@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+Shape = tuple[int | None, ...] | None  # None where even the rank is unknown
+
 TIE = b"loc:@"  # in `_class`, before the name of the node to be colocated with
 
 
@@ -29,3 +31,7 @@ def _references(attrs: Any) -> Iterator[Any]:
             yield value.func
         elif kind == "list":
             yield from value.list.func
+
+
+def shape_from_proto(proto: Any) -> Shape:
+    return None if proto.unknown_rank else tuple(None if d.size < 0 else d.size for d in proto.dim)

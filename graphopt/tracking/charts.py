@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from graphopt.tracking.ranking import Point
+from graphopt.experiment.ranking import Point
 
 P = ParamSpec("P")
 Pair = tuple[Mapping[str, float], Mapping[str, float]]  # stock's figures and ours, by label

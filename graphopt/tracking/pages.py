@@ -10,10 +10,10 @@ import jinja2
 
 from graphopt.config.export import as_text
 from graphopt.config.schema import flatten
-from graphopt.report import PassReport, Rewrite, Transfer
-from graphopt.results import Measurement, RunResult
-from graphopt.tracking import summary
-from graphopt.tracking.ranking import Ranking
+from graphopt.experiment import summary
+from graphopt.experiment.ranking import Ranking
+from graphopt.experiment.result import Measurement, RunResult
+from graphopt.pass_report import PassReport, Rewrite, Transfer
 
 MAX_BARS = 12
 MAX_TRANSFERS = 12

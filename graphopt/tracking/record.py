@@ -15,8 +15,9 @@ from graphopt.config.export import config_yaml, parameters
 from graphopt.config.run import RunConfig
 from graphopt.config.schema import redact
 from graphopt.errors import GraphOptError, OutputError
-from graphopt.results import RunResult
-from graphopt.tracking import pages, summary
+from graphopt.experiment import summary
+from graphopt.experiment.result import RunResult
+from graphopt.tracking import pages
 from graphopt.tracking.store import Store
 
 REPORT = "report.html"

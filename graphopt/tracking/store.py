@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphopt.cluster.health import in_background
 from graphopt.config.run import TrackingConfig
 from graphopt.config.schema import redact
 from graphopt.errors import OutputError
-from graphopt.runtime.health import in_background
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -108,7 +108,7 @@ class Store:
             command += f" --backend-store-uri {shlex.quote(redact(self.uri))}"
         return f"run `{command}`, then open http://127.0.0.1:5000{page}"
 
-    def _call(self, action: Callable[[MlflowClient], T], extra_s: float = 0) -> T:
+    def _call[T](self, action: Callable[[MlflowClient], T], extra_s: float = 0) -> T:
         """Runs `action` in a thread that can be given up on: database drivers have no timeout."""
         name = f"the MLflow store {redact(self.uri)}"
         silent = OutputError(f"{name} did not answer in {self.timeout_s:g} s (cluster.timeout_s)")

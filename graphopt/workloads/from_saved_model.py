@@ -1,18 +1,21 @@
 """`workload=file` with a SavedModel folder: a step runs the chosen signatures."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from graphopt.config.workloads import FileConfig
 from graphopt.errors import WorkloadError
-from graphopt.formats.inlining import inline_calls
-from graphopt.formats.library import Library
 from graphopt.formats.meta_graph import assets_of, output_names
-from graphopt.formats.saved_model import INIT_SIGNATURE, SavedModelFolder, read_saved_model, spread
+from graphopt.formats.saved_model import INIT_SIGNATURE, SavedModelFolder, read_saved_model
 from graphopt.graph.graph import Graph
+from graphopt.pass_report import PassReport
+from graphopt.passes.inline_calls import Settings
+from graphopt.passes.inline_calls.run import run as inline_calls
 from graphopt.workloads.assembly import assemble
 from graphopt.workloads.checkpoints import restore_calls
 from graphopt.workloads.discovery import imported, listing
+from graphopt.workloads.ps_tasks import forget_tasks, spread
 from graphopt.workloads.workload import Call, Target, Workload
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -29,13 +32,14 @@ def load(config: FileConfig, target: Target, folder: Path) -> Workload:
     fetches = [name for key in signatures for name in output_names(meta.signature_def[key])]
     graph = imported(meta.graph_def, folder)
     placed = spread(meta, [op.name for op in graph.get_operations()], target.ps)
-    form = SavedModelFolder(folder, model, number, placed)
+    form = SavedModelFolder(folder, model, number, placed, partial(forget_tasks, meta, placed))
     if not target.runs:
         return assemble(config, target, graph, placed, form, fetches)
     # Made-up ids need the sizes of the tables that they index, which calls would hide.
     flat = Graph(meta.graph_def)
     flat.declare(fetches)
-    if inline_calls(flat, Library(meta.graph_def.library.function)):
+    inline_calls(flat, Settings(), inlined := PassReport("inline_calls"))
+    if inlined.rewrites:
         graph = imported(flat.to_graph_def(), folder)
     setup = _setup(config, folder.absolute(), graph, meta)
     return assemble(config, target, graph, placed, form, fetches, setup=setup)

@@ -24,7 +24,7 @@ passes:
 MISTAKES = {
     "passes.fuse_transfers.max_byte=1": "did you mean 'passes.fuse_transfers.max_bytes'",
     "+passes.fuse_transfers.max_byte=1": "did you mean 'passes.fuse_transfers.max_bytes'",
-    "++passes.nope.enabled=false": "unknown key 'passes.nope'; choose from push_down",
+    "++passes.nope.enabled=false": "unknown key 'passes.nope'; choose from assign_streams",
     "max_bytes=1": "did you mean 'passes.fuse_transfers.max_bytes'",
     "+misspelled.key=1": "unknown key 'misspelled'",
     "pipeline=[fuse_transfer]": "unknown pass 'fuse_transfer'",

@@ -1,6 +1,6 @@
 import pytest
 
-from graphopt.runtime.child import Child
+from graphopt.cluster.child import Child
 
 
 @pytest.fixture(scope="session")

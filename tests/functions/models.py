@@ -1,9 +1,11 @@
 """Factories for `workload=python` that take a strategy."""
 
+from dataclasses import replace
+
 import numpy as np
 import tensorflow as tf
 
-from graphopt import pipeline
+from graphopt.config.registry import registered
 
 _KEPT = []
 
@@ -14,7 +16,8 @@ def build(strategy, lose_an_update=False, reuse=False):
     tables = list(_KEPT)
     parts = [part for table in tables for part in getattr(table, "variables", [table])]
     if lose_an_update:
-        pipeline.PASSES["coalesce_control"] = _lose_an_update
+        last = registered()["coalesce_control"]
+        registered()["coalesce_control"] = replace(last, function=_lose_an_update)
 
     def train(ids):
         with tf.GradientTape() as tape:

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 import graphopt
-from graphopt.formats import tf_private
-from graphopt.runtime.local import LocalCluster
-from graphopt.runtime.strategy import local_strategy
-from graphopt.runtime.traffic import transfers_in
+from graphopt import tf_private
+from graphopt.cluster.local import LocalCluster
+from graphopt.cluster.strategy import local_strategy
+from graphopt.cluster.traffic import transfers_in
 from tests.harness import assert_same
 
 SHARDED_ROWS = 1000  # tables of this many rows of 4 floats are split; smaller ones are not

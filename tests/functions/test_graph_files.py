@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphopt
-from graphopt.runtime.staging import seed_random_ops
+from graphopt.cluster.staging import seed_random_ops
 from tests.harness import WORKER, model, v1
 
 X = np.arange(4, dtype=np.float32)
@@ -64,7 +64,7 @@ def test_an_inlined_call_keeps_its_name_its_effects_and_its_place_in_line(compar
             second = call(variables, 2 * x)
         shifted = first[0] + 1
     with compare(graph, [second]) as both:
-        assert len(both.rewrites("functions")) == 2
+        assert len(both.rewrites("inline_calls")) == 2
         for fetch in (second, first[1], first[0].op):
             both.run({x: X}, [fetch])
         assert both.run({first[0]: 5.0}, [shifted]) == [6.0]
@@ -140,5 +140,5 @@ def test_feeding_an_argument_of_an_inlined_call_cuts_off_the_write_before_it(com
             argument = 2 * x
         result = tf.function(descend)(variables, argument)
     with compare(graph, [result], grappler=False) as both:
-        assert both.rewrites("functions")
+        assert both.rewrites("inline_calls")
         both.run({x: X, argument: -X})

@@ -12,7 +12,7 @@ from tests.harness import model, ps, v1
 
 
 def hoisted(both):
-    return [each.detail for each in both.rewrites("functions") if each.kind == "hoisted read"]
+    return [each.detail for each in both.rewrites("hoist_reads") if each.kind == "hoisted read"]
 
 
 def recur(step, start, goes_on=lambda turn, _: turn < 5):

@@ -145,7 +145,7 @@ def test_a_call_inside_writes_only_for_the_results_that_use_it(compare, form):
     with compare(graph, [score, loss], grappler=False) as both:
         both.run({x: X}, [score])
         both.run({x: X, label: X})
-        assert "inlined call" in {done.kind for done in both.rewrites("functions")}
+        assert "inlined call" in {done.kind for done in both.rewrites("inline_calls")}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -170,7 +170,7 @@ def test_a_call_runs_the_write_before_an_argument_that_only_an_unused_result_tak
         result = something_to_pack(first(x, after_a_write("counter", x)))
     with compare(graph, [result], grappler=False) as both:
         both.run({x: X})
-        assert both.rewrites("functions")
+        assert both.rewrites("inline_calls")
 
 
 def test_a_read_before_a_loop_does_not_wait_for_the_input_of_another_result(compare):

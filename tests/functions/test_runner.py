@@ -9,7 +9,7 @@ import pytest
 
 from graphopt.config.loading import load_run_config
 from graphopt.errors import ConfigError, VerificationError, WorkloadError
-from graphopt.runner import Runner
+from graphopt.experiment.runner import Runner
 
 HERE = Path(__file__).parent
 FACTORY = ["workload=python", f"workload.factory='{HERE}/models.py:build'"]

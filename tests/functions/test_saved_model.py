@@ -10,10 +10,10 @@ import pytest
 import tensorflow as tf
 
 from graphopt import GraphOptError
+from graphopt.cluster.traffic import transfers_in
 from graphopt.config.loading import load_run_config
+from graphopt.experiment.runner import Runner
 from graphopt.formats.saved_model import read_saved_model
-from graphopt.runner import Runner
-from graphopt.runtime.traffic import transfers_in
 from tests.functions.support import on_coordinator, transfers
 from tests.harness import assert_same, model, session_config, v1
 

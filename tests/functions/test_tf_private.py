@@ -5,7 +5,7 @@ import gc
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from graphopt.formats import tf_private
+from graphopt import tf_private
 from graphopt.formats.saved_model import read_saved_model
 
 

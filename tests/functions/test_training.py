@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import graphopt
-from graphopt.formats import tf_private
-from graphopt.runtime.cluster import Task
+from graphopt import tf_private
+from graphopt.cluster.tasks import Task
 from tests.functions.support import SHARDED_ROWS, on_coordinator, transfers, values
 from tests.harness import assert_same
 

@@ -1,6 +1,6 @@
 import pytest
 
-from graphopt.runtime.local import LocalCluster
+from graphopt.cluster.local import LocalCluster
 from tests.streams.support import HAS_GPU
 
 

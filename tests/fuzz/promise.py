@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 import graphopt
+from graphopt.cluster.devices import emulate_gpus
 from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.protos import copy_of, node_name
 from graphopt.graph.streams import physical, streams_in
-from graphopt.runtime.devices import emulate_gpus
 from tests.fuzz.graphs import build
 from tests.fuzz.lookups import ID_RANGE
 from tests.harness import session_config

@@ -9,8 +9,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import graphopt
-from graphopt.config.rules import RULES_DIR, load_rules
 from graphopt.errors import ConfigError
+from graphopt.rewrite.rules import RULES_DIR, load_rules
 from tests.fuzz.test_promise import GRAPHS, SEED
 from tests.harness import model
 

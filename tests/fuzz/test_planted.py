@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from graphopt.graph.effects import NONE, Needs
+from graphopt.analysis.effects import NONE, Needs
+from graphopt.config.registry import registered
 from graphopt.graph.graph import Graph
 from graphopt.passes.fuse_transfers import constants
-from graphopt.pipeline import PASSES
 from tests.fuzz.cases import cases
 from tests.fuzz.promise import Broken, check
 
@@ -39,7 +39,8 @@ def last_pass(edit):
             for node in list(graph):
                 edit(graph, node)
 
-        patch.setitem(PASSES, "coalesce_control", wrong)
+        last = registered()["coalesce_control"]
+        patch.setitem(registered(), "coalesce_control", replace(last, function=wrong))
 
     return plant
 

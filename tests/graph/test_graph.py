@@ -3,15 +3,15 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 import graphopt
+from graphopt.analysis.effects import effects, needs
+from graphopt.analysis.frames import frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import shapes
 from graphopt.errors import GraphError
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
 from graphopt.graph.devices import Device
-from graphopt.graph.effects import effects, needs
-from graphopt.graph.frames import frames
 from graphopt.graph.graph import Graph
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 from tests.harness import model, ps, session_config, v1
 
 

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import graphopt
-from graphopt.config.rules import load_rules
 from graphopt.errors import ConfigError
+from graphopt.rewrite.rules import load_rules
 from tests.harness import model, ps, v1
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dense_rules.yaml"

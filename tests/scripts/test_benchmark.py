@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from graphopt.config.loading import load_run_config
-from graphopt.runner import Runner
+from graphopt.experiment.runner import Runner
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@
 import tensorflow as tf
 
 import graphopt
+from graphopt.cluster.devices import emulate_gpus, spread_gpus
 from graphopt.graph.devices import Device
 from graphopt.graph.streams import streams_in
-from graphopt.runtime.devices import emulate_gpus, spread_gpus
 from tests.harness import Both, names
 
 v1 = tf.compat.v1

@@ -5,7 +5,7 @@ import tensorflow as tf
 import graphopt
 from graphopt import stream
 from graphopt.errors import GraphError
-from graphopt.formats.library import Library
+from graphopt.graph.library import Library
 from tests.harness import model, ps
 from tests.streams.support import assign, gpu, gpus_of, settings
 

@@ -7,9 +7,9 @@ import tensorflow as tf
 import graphopt
 from graphopt.config.loading import load_run_config
 from graphopt.errors import ConfigError
+from graphopt.experiment.runner import Runner
 from graphopt.passes.assign_streams.chains import chain_cover, contract
 from graphopt.passes.assign_streams.estimate import Tasks
-from graphopt.runner import Runner
 from graphopt.workloads import Target, load_workload
 from tests.harness import model
 from tests.streams.support import HAS_GPU, assign, figures, gpu, gpus_of, settings

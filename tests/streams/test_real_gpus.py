@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import graphopt
+from graphopt.cluster.local import LocalCluster
 from graphopt.config.loading import load_run_config
-from graphopt.runner import Runner
-from graphopt.runtime.local import LocalCluster
+from graphopt.experiment.runner import Runner
 from tests.harness import model
 from tests.streams.support import HAS_GPU, OnStreams, gpu, settings
 from tests.streams.test_policies import SMALL_TOWERS

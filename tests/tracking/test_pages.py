@@ -5,10 +5,10 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from graphopt.report import GraphStats, PassReport, Report, Rewrite, Skip, Transfer
-from graphopt.results import Measurement, RunResult, Speedup, StepTimes, Verification
+from graphopt.experiment.ranking import Point, Ranking
+from graphopt.experiment.result import Measurement, RunResult, Speedup, StepTimes, Verification
+from graphopt.pass_report import GraphStats, PassReport, Report, Rewrite, Skip, Transfer
 from graphopt.tracking import pages
-from graphopt.tracking.ranking import Point, Ranking
 
 MARKUP = "</td><script>document.title=1</script><img src=x>$\\frac{ & {{ 7*7 }}" + "x" * 200
 PS, WORKER = "/job:ps/task:0", f"/job:{MARKUP}/task:0"

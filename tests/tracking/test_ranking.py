@@ -1,6 +1,6 @@
 import pytest
 
-from graphopt.tracking.ranking import Point, Ranking
+from graphopt.experiment.ranking import Point, Ranking
 
 
 def point(number, speedup, graph=None, changed=True, host="a", when=None, key="threshold"):

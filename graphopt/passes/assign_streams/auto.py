@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import tensorflow as tf
 from networkx.utils import UnionFind
 
+from graphopt.analysis.frames import frames
 from graphopt.graph.devices import Device
-from graphopt.graph.frames import frames
 from graphopt.graph.graph import Graph
+from graphopt.pass_report import PassReport
 from graphopt.passes.assign_streams.chains import chain_cover, contract
 from graphopt.passes.assign_streams.estimate import Step, Tasks
 from graphopt.passes.assign_streams.units import Plan, Slot, Unit, Units
-from graphopt.report import PassReport
 
 _WORTHWHILE = 0.95  # of one stream's makespan; the estimates cannot resolve a smaller gain
 _SEARCH_BUDGET = 200_000  # vertices and edges simulated while improving one GPU's plan

@@ -1,13 +1,13 @@
 """Gives each stream its own copy of the constants that it uses from another stream."""
 
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
+from graphopt.analysis.placement import placement
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
-from graphopt.graph.placement import placement
 from graphopt.graph.streams import MARK, has_streams, physical
-from graphopt.report import PassReport
+from graphopt.pass_report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 _LARGEST_BYTES = 1 << 20  # copies count toward the 2 GiB that a graph can hold
 

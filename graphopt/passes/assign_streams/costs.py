@@ -5,11 +5,11 @@ import math
 from collections import defaultdict
 from pathlib import Path
 
+from graphopt.analysis.costs import NO_COPY, multiplies
+from graphopt.analysis.shapes import shapes
 from graphopt.errors import ConfigError
-from graphopt.graph.costs import NO_COPY, multiplies
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import shapes
 
 # A nominal data-centre GPU. Only the ratios between these decide anything.
 LAUNCH_US = 5.0

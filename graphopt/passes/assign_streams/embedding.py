@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
 
+from graphopt.analysis.shapes import variable_of
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import variable_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.assign_streams.estimate import Step
 from graphopt.passes.assign_streams.gradients import follow_forward, is_gradient
 from graphopt.passes.assign_streams.units import Plan, Slot, Units
-from graphopt.report import PassReport
 
 _GATHERS = frozenset({"Gather", "GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"})
 _SPLITS = frozenset({"Split", "SplitV", "Unpack"})  # how fused lookups hand out their rows

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from graphopt.graph.effects import step_nodes
+from graphopt.analysis.effects import step_nodes
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.order import is_back_edge, topological

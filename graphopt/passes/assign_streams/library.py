@@ -12,8 +12,8 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.protos import references
 from graphopt.graph.streams import STAMP, has_streams, on_stream, physical, stamped_streams
+from graphopt.pass_report import PassReport
 from graphopt.passes.assign_streams.marked import agreed, mark_of
-from graphopt.report import PassReport
 
 
 def renumber_functions(graph: Graph, streams: int, follows_marks: bool, report: PassReport) -> bool:

@@ -7,9 +7,9 @@ from graphopt.errors import GraphError
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.streams import MARK
+from graphopt.pass_report import PassReport
 from graphopt.passes.assign_streams.gradients import follow_forward
 from graphopt.passes.assign_streams.units import Plan, Slot, Units
-from graphopt.report import PassReport
 
 
 def mark_of(proto: Any, streams: int) -> int | None:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from networkx.utils import UnionFind
 
+from graphopt.analysis.placement import Placement, placement
 from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.order import is_back_edge, topological
-from graphopt.graph.placement import Placement, placement
 from graphopt.graph.streams import has_streams
 
 

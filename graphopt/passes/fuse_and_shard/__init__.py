@@ -1,75 +1,23 @@
 """Fuses and shards the subgraphs that rule files describe; by default, embedding lookups."""
 
-from graphopt.config.passes import FuseAndShardConfig
-from graphopt.config.rules import Rule, load_rules
-from graphopt.graph.effects import step_nodes
-from graphopt.graph.graph import Graph
-from graphopt.graph.placement import placement
-from graphopt.passes.fuse_and_shard.columns import rejoin, side_by_side
-from graphopt.passes.fuse_and_shard.folding import Folds
-from graphopt.passes.fuse_and_shard.relayout import Relayout
-from graphopt.passes.fuse_and_shard.sharding import SubgraphSharder
-from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
-from graphopt.passes.fuse_and_shard.subgraphs import Subgraph, matched, partitioned
-from graphopt.passes.fuse_and_shard.tables import TableRewriter, bypass_routing
-from graphopt.passes.fuse_and_shard.units import Unit, UnitFinder
-from graphopt.report import PassReport
+from dataclasses import dataclass
+
+from graphopt.config.checks import MAX_SHARDS, at_least, within
 
 
-def fuse_and_shard(graph: Graph, config: FuseAndShardConfig, report: PassReport) -> None:
-    loaded = load_rules(config.rules)
-    _rewrite_tables(graph, [rule for rule in loaded.rules if rule.role("table")], config, report)
-    for rule in loaded.rules:
-        if not rule.role("table"):
-            _shard_all(graph, list(matched(graph, rule, report)), report)
-    for partition in loaded.partitions:
-        _shard_all(graph, list(partitioned(graph, partition, report)), report)
+@dataclass
+class Settings:
+    num_shards: int | None
+    min_bytes: int
+    merge_tables: bool
+    dedup: bool
+    rules: list[str]
 
+    def __post_init__(self) -> None:
+        if self.num_shards is not None:
+            within("passes.fuse_and_shard.num_shards", self.num_shards, 1, MAX_SHARDS)
+        at_least("passes.fuse_and_shard.min_bytes", self.min_bytes, 0)
 
-def _shard_all(graph: Graph, subgraphs: list[Subgraph], report: PassReport) -> None:
-    sharder = SubgraphSharder(graph, report)
-    for subgraph in subgraphs:
-        sharder.shard(subgraph)
-    sharder.finish()
-
-
-def _rewrite_tables(
-    graph: Graph, rules: list[Rule], config: FuseAndShardConfig, report: PassReport
-) -> None:
-    step = step_nodes(graph)
-    # A variable can move only if every use of it does, also those outside the step.
-    nodes = [node for node in graph if config.relays_variables or node in step]
-    units = UnitFinder(graph, report).find(rules, nodes)
-    if not units:
-        return
-    bypass_routing(graph, units)
-    stages = form_stages(graph, units, config.dedup, report)
-    where, relayout = placement(graph), Relayout(graph, report)
-    rewriter = TableRewriter(graph, relayout, report)
-    if config.relays_variables:
-        relayout.choose(stages, config)
-
-    def gains(unit: Unit, stage: Stage) -> bool:
-        if any(relayout.spans(part) for part in unit.parts):
-            return True
-        if unit.parts[0].anchor not in step or unit.kind == "sum":
-            return False
-        if any(where.host(t.node) != where.host(unit.ids[0].node) for t in unit.inputs):
-            report.skip(unit.subject, "its gradient is made away from its ids")
-            return False
-        lone = len(stage.units) == len(unit.parts) == len(unit.ids) == 1
-        if lone and (not stage.dedup or unit.ids[0].node.op == "Unique"):
-            report.skip(unit.subject, "nothing to fuse it with, and no repeated ids to drop")
-            return False
-        return True
-
-    for stage in stages:
-        stage.units = [unit for unit in stage.units if gains(unit, stage)]
-    if not (stages := [stage for stage in stages if stage.units]):
-        return
-    folds = Folds(graph, units)
-    side_by_side(graph, stages, folds.reshapes)
-    rewriter.rewrite(stages)
-    relayout.move_maintenance()
-    folds.apply(report)
-    rejoin(graph, report)
+    @property
+    def relays_variables(self) -> bool:
+        return self.num_shards is not None or self.merge_tables

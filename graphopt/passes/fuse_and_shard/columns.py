@@ -8,18 +8,18 @@ import math
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
+from graphopt.analysis.effects import needs, step_nodes
+from graphopt.analysis.frames import frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import constant, constant_sources, shapes, static, variable_of
 from graphopt.graph import ops
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
-from graphopt.graph.effects import needs, step_nodes
-from graphopt.graph.frames import frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import constant, constant_sources, shapes, static, variable_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Unit
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 _FEWEST_COLUMNS = 4
 _CUTS = ("SplitV", "Unpack")

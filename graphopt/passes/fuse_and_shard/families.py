@@ -7,13 +7,13 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from graphopt.analysis.effects import NONE, needs, union
+from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.shapes import shapes
 from graphopt.graph import ops
-from graphopt.graph.effects import NONE, needs, union
-from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.order import topological
-from graphopt.graph.shapes import shapes
 from graphopt.passes.fuse_and_shard.units import Part
 
 ASSIGNS = frozenset({"Assign", "AssignVariableOp"})

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.analysis.dims import MEASURES, Dim, Sizes, all_same, same, same_rows
+from graphopt.analysis.effects import Needs, Nodes, needs, step_nodes, union
+from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import constant, shapes, variable_of
 from graphopt.graph import ops
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
-from graphopt.graph.dims import MEASURES, Dim, Sizes, all_same, same, same_rows
-from graphopt.graph.effects import Needs, Nodes, needs, step_nodes, union
-from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import constant, shapes, variable_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.units import Unit
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 # The input of each op that describes a shape. The op's data is its input 0.
 _SHAPE_INPUT = {"Reshape": 1, "Tile": 1, "SplitV": 1, "SparseReshape": 2}

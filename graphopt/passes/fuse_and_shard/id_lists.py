@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphopt.graph.builder import Builder
+from graphopt.analysis.shapes import shapes
 from graphopt.graph.node import Tensor
-from graphopt.graph.shapes import shapes
+from graphopt.rewrite.builder import Builder
 
 _SPELLED_OUT_IDS = 1 << 17  # up to here, a setting for each id is a constant
 

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from graphopt.config.passes import FuseAndShardConfig
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import shapes
 from graphopt.graph import ops
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph, NewVariable
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes
+from graphopt.pass_report import PassReport, Piece
+from graphopt.passes.fuse_and_shard import Settings
 from graphopt.passes.fuse_and_shard.families import (
     ASSIGNS,
     COPY_HINT,
@@ -29,7 +28,8 @@ from graphopt.passes.fuse_and_shard.routing import Slot
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Part
 from graphopt.passes.fuse_and_shard.variables import Moved, Variable
-from graphopt.report import PassReport, Piece
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 
 @dataclass(eq=False)
@@ -51,22 +51,22 @@ class Relayout:
         self._spans: defaultdict[Family, list[tuple[int, Slot, int]]] = defaultdict(list)
         self._copies: defaultdict[Node, list[Node]] = defaultdict(list)
 
-    def choose(self, stages: list[Stage], config: FuseAndShardConfig) -> None:
+    def choose(self, stages: list[Stage], settings: Settings) -> None:
         tables = self._understood_tables(stages)
         shards = []
-        if config.num_shards:
+        if settings.num_shards:
             large = []
             for table, stages_of_parts in tables.items():
                 name = table[0].variables[0].name
-                if _bytes(table) < config.min_bytes:
+                if _bytes(table) < settings.min_bytes:
                     self._report.skip(name, "too small to shard", "passes.fuse_and_shard.min_bytes")
                 elif not _are_alike(table, stages_of_parts):
                     self._report.skip(name, "its parts are not updated alike")
                 else:
                     large.append(table)
-            shards += self._split(large, config.num_shards)
+            shards += self._split(large, settings.num_shards)
             tables = {table: stage for table, stage in tables.items() if table not in large}
-        if config.merge_tables:
+        if settings.merge_tables:
             shards += self._merge(tables)
         self._make_variables(shards)
 

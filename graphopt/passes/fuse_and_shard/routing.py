@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from graphopt.graph.builder import Builder
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_and_shard.id_lists import Consecutive, Interleaved, search
+from graphopt.rewrite.builder import Builder
 
 _NARROW = 32  # from this width on, the sparse product works row by row too
 

@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Callable
 
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
+from graphopt.analysis.frames import Frame, frames
+from graphopt.analysis.placement import placement
 from graphopt.graph.devices import Device
-from graphopt.graph.frames import Frame, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
+from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.subgraphs import BY_ID, SHARD_SCOPE, Subgraph
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 
 class SubgraphSharder:

@@ -3,15 +3,15 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from graphopt.analysis.effects import effects, needs, union
+from graphopt.analysis.frames import Context, frames, run_order
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import controls_of
 from graphopt.graph.devices import Device
-from graphopt.graph.effects import effects, needs, union
-from graphopt.graph.frames import Context, frames, run_order
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import controls_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.units import Unit
-from graphopt.report import PassReport
 
 
 @dataclass(eq=False)

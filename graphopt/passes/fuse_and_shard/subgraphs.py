@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from graphopt.config.rules import Partition, Rule, Sharding
+from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.frames import TOP, frames, run_order
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import shapes
 from graphopt.errors import ConfigError
 from graphopt.graph import ops
-from graphopt.graph.effects import step_nodes
-from graphopt.graph.frames import TOP, frames, run_order
 from graphopt.graph.graph import Graph
-from graphopt.graph.matching import Matcher
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes
-from graphopt.report import PassReport
+from graphopt.pass_report import PassReport
+from graphopt.rewrite.matching import Matcher
+from graphopt.rewrite.rules import Partition, Rule, Sharding
 
 SHARD_SCOPE = "graphopt/shard"
 BY_ID = ("mod", "range")

@@ -5,18 +5,18 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import tensorflow as tf
 
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import constant, shapes, static, variable_of
 from graphopt.graph import ops
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import constant, shapes, static, variable_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.relayout import Relayout
 from graphopt.passes.fuse_and_shard.routing import Listed, Route, Slot, Span, Table
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Part, Unit
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 
 def bypass_routing(graph: Graph, units: list[Unit]) -> None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from graphopt.config.rules import Rule, partitioned_forms
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import constant, shapes, static, variable_of
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
-from graphopt.graph.matching import Match, Matcher, through_identities
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import constant, shapes, static, variable_of
-from graphopt.report import PassReport
+from graphopt.pass_report import PassReport
+from graphopt.rewrite.matching import Match, Matcher, through_identities
+from graphopt.rewrite.rules import Rule, partitioned_forms
 
 _LONGEST_CLIP = 32
 

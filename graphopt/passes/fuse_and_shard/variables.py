@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from graphopt.graph.builder import Builder
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
+from graphopt.rewrite.builder import Builder
 
 
 class Variable:

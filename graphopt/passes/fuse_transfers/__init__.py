@@ -1,124 +1,22 @@
 """Sends the small tensors that go the same way at about the same time as one message."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass
 
-from graphopt.config.passes import FuseTransfersConfig
-from graphopt.graph import ops
-from graphopt.graph.builder import Builder
-from graphopt.graph.effects import effects, needs, union
-from graphopt.graph.frames import frames
-from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import shapes
-from graphopt.graph.transfers import Crossing, crossings
-from graphopt.passes.fuse_transfers.constants import copy_constants
-from graphopt.passes.fuse_transfers.links import BetweenHosts, Links, WithinHost
-from graphopt.passes.fuse_transfers.packing import send_as_one
-from graphopt.passes.fuse_transfers.schedule import Schedule
-from graphopt.report import PassReport, Skip
+from graphopt.config.checks import at_least, one_of, within
 
-_KEY = "passes.fuse_transfers."
-_LOOP_EDGES = ops.NEXT_ITERATION | {"LoopCond"}
-_SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+MAX_PACK_BYTES = 1 << 30  # well below the 2 GiB that one gRPC message can hold
 
 
-def fuse_transfers(graph: Graph, config: FuseTransfersConfig, report: PassReport) -> None:
-    copy_constants(graph, report)
-    _fuse_over(BetweenHosts(graph), graph, config, report)
-    _fuse_over(WithinHost(graph), graph, replace(config, cast=None), report)
+@dataclass
+class Settings:
+    min_tensors: int
+    max_bytes: int
+    bucket_bytes: int
+    cast: str | None
 
-
-def _fuse_over(links: Links, graph: Graph, config: FuseTransfersConfig, report: PassReport) -> None:
-    found = [crossing for crossing in crossings(graph, links.place) if links.serves(crossing)]
-    if not found:
-        return
-    schedule = Schedule(graph, found)
-    context, needed_by, effects_before = frames(graph), needs(graph), effects(graph)
-
-    channels: dict[Crossing, Hashable] = {}
-    for crossing in found:
-        if skip := _objection(crossing, graph, links, schedule, config):
-            report.skipped.append(skip)
-            continue
-        channels[crossing] = (
-            crossing.source,
-            crossing.destination,
-            context.of(crossing.carried),
-            union(needed_by.through(user, crossing.carried) for user in crossing.users),
-            effects_before.of(crossing.carried),
-            links.carrier(crossing),
-        )
-
-    packs = []
-    for group in schedule.groups(channels, config.bucket_bytes):
-        tensors = sum(not crossing.is_control for crossing in group)
-        lone_cast = config.cast and tensors and group[0].tensor.dtype.is_floating
-        if tensors and (len(group) >= config.min_tensors or (lone_cast and len(group) == 1)):
-            packs.append(group)
-            continue
-        reason, setting = "nothing else goes this way at this point, for the same fetches", None
-        if not tensors:
-            reason = "no tensor goes this way for it to ride on"
-        elif len(group) > 1:
-            reason, setting = "too few tensors go the same way at this point", _KEY + "min_tensors"
-        for crossing in group:
-            report.skip(crossing.name, reason, setting)
-
-    arrivals: dict[Node, dict[Tensor | Node, Tensor | Node]] = {}  # by user, by what it took
-    for group in packs:
-        members = [crossing for crossing in group if not crossing.is_control]
-        signals = [crossing.tensor.node for crossing in group if crossing.is_control]
-        scope, frame = graph.fresh_scope("graphopt/pack"), context.of(members[0].tensor).frame
-        sender = Builder(
-            graph, scope, links.device_for(members[0].tensor.node, group[0].source), frame
-        )
-        receiver = Builder(
-            graph,
-            f"{scope}/unpack",
-            links.device_for(members[0].users[0], group[0].destination),
-            frame,
-        )
-        packed, on_device = [m.tensor for m in members], links.device_carrier(members[0])
-        sent = send_as_one(packed, signals, sender, receiver, config.cast, on_device)
-        for crossing in group:
-            new = sent.signal if crossing.is_control else sent.received[crossing.tensor]
-            for user in crossing.users:
-                arrivals.setdefault(user, {})[crossing.carried] = new
-        riders = f" and {len(signals)} control edges" if signals else ""
-        report.rewrote("pack", sent.wire.node.name, f"{len(members)} tensors{riders}")
-    for user, moved in arrivals.items():
-        graph.substitute(user, moved)
-
-
-def _objection(
-    crossing: Crossing, graph: Graph, links: Links, schedule: Schedule, config: FuseTransfersConfig
-) -> Skip | None:
-    """Why this transfer must travel alone, if it must."""
-    tensor, source, known = crossing.tensor, crossing.tensor.node, shapes(graph)
-
-    def because(reason: str, setting: str | None = None) -> Skip:
-        return Skip(crossing.name, reason, setting)
-
-    if source.op in _LOOP_EDGES or (source.op in ops.ENTER and not source.attr("is_constant").b):
-        return because("it is part of a loop's own machinery")
-    if crossing.is_control:
-        if any(user.op in ops.MERGE or user.op == "ControlTrigger" for user in crossing.users):
-            return because("it leads to a Merge, which treats control edges differently")
-        # Grappler drops an edge that the pack's members imply, even if a feed cuts them off.
-        has_other_paths = len(graph.users(source)) > len(crossing.users)
-        if has_other_paths and not graph.closed and effects(graph)[source]:
-            return because("it carries a side effect, which a fed member of a pack could lose")
-        return None
-    if tensor.is_handle:
-        return because("a ref or a resource is not a value")
-    if reason := links.objection(crossing):
-        return because(reason)
-    if known.estimated_bytes(tensor) > min(config.max_bytes, config.bucket_bytes):
-        key = "max_bytes" if config.max_bytes <= config.bucket_bytes else "bucket_bytes"
-        return because("it is too large to gain from packing", _KEY + key)
-    if known.size(tensor) is not None and all(user.op in _SHAPE_ONLY for user in crossing.users):
-        return because("only its shape is used, which Grappler knows without sending it")
-    if schedule.may_be_overwritten(tensor):
-        return because("it shares its buffer with a ref variable that may be written meanwhile")
-    return None
+    def __post_init__(self) -> None:
+        at_least("passes.fuse_transfers.min_tensors", self.min_tensors, 1)
+        at_least("passes.fuse_transfers.max_bytes", self.max_bytes, 0)
+        within("passes.fuse_transfers.bucket_bytes", self.bucket_bytes, 1, MAX_PACK_BYTES)
+        if self.cast is not None:
+            one_of("passes.fuse_transfers.cast", self.cast, ["bfloat16", "float16"])

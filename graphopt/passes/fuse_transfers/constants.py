@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
+from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import shapes
 from graphopt.graph.devices import Device
-from graphopt.graph.effects import step_nodes
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.order import topological
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes
-from graphopt.report import PassReport
+from graphopt.pass_report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 _SMALL_BYTES = 4096
 # Cheap, and sure to give the same bits wherever they run.

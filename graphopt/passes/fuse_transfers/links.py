@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from graphopt.analysis.placement import placement
+from graphopt.analysis.traffic import Crossing
 from graphopt.graph import kernels
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
-from graphopt.graph.placement import placement
 from graphopt.graph.streams import physical
-from graphopt.graph.transfers import Crossing
 
 _NUMBERS = frozenset(
     map(

@@ -4,14 +4,14 @@ import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
+from graphopt.analysis.costs import TRANSFER_US, compute_us, transfer_us
+from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.frames import frames, run_order
+from graphopt.analysis.shapes import shapes, variable_of
+from graphopt.analysis.traffic import Crossing
 from graphopt.graph import ops
-from graphopt.graph.costs import TRANSFER_US, compute_us, transfer_us
-from graphopt.graph.effects import step_nodes
-from graphopt.graph.frames import frames, run_order
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import shapes, variable_of
-from graphopt.graph.transfers import Crossing
 
 # How long past its deadline a tensor may wait for company: the estimates are no finer than this.
 _PATIENCE_US = 5 * TRANSFER_US

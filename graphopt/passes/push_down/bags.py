@@ -7,13 +7,15 @@ from functools import partial
 
 import tensorflow as tf
 
-from graphopt.graph.effects import effects, needs, step_nodes, union
-from graphopt.graph.frames import frames
+from graphopt.analysis.effects import effects, needs, step_nodes, union
+from graphopt.analysis.frames import frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import constant, shapes
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import ancestors
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import Shape, constant, shapes
+from graphopt.graph.protos import Shape
+from graphopt.pass_report import PassReport
 from graphopt.passes.push_down.rows import (
     SPARSE_POOL,
     STITCHES,
@@ -21,7 +23,6 @@ from graphopt.passes.push_down.rows import (
     picks_rows,
     stitches_a_split,
 )
-from graphopt.report import PassReport
 
 REDUCTIONS = ("Sum", "Mean")
 _SEGMENT_SUMS = ("SegmentSum", "UnsortedSegmentSum")

@@ -3,13 +3,13 @@
 Keras 3's Adagrad, for one, takes the root of its whole accumulator and gathers from that.
 """
 
-from graphopt.graph.effects import step_nodes
+from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import shapes, variable_of
+from graphopt.analysis.traffic import crossings
 from graphopt.graph.graph import Graph
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes, variable_of
-from graphopt.graph.transfers import crossings
+from graphopt.pass_report import PassReport
 from graphopt.passes.push_down.rows import picks_rows
-from graphopt.report import PassReport
 
 _LARGE_BYTES = 1 << 18  # sending this takes longer than the round trip for the ids
 _LEAST_SAVING = 2

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
-from graphopt.graph.effects import needs, step_nodes
-from graphopt.graph.frames import TOP, frames
+from graphopt.analysis.effects import needs, step_nodes
+from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import shapes
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import shapes
+from graphopt.pass_report import PassReport
 from graphopt.passes.push_down.bags import Bag
 from graphopt.passes.push_down.rows import (
     INDEX_BYTES,
@@ -31,7 +30,8 @@ from graphopt.passes.push_down.rows import (
     splits_positions,
     stitches_a_split,
 )
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 _SPARSE_GRADIENTS = ("SparseSegmentSumGrad", "SparseSegmentMeanGrad", "SparseSegmentSqrtNGrad")
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
+from graphopt.analysis.shapes import controls_of
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.shapes import controls_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.push_down.bags import Bag
 from graphopt.passes.push_down.rows import (
     INDEX_BYTES,
@@ -26,7 +25,8 @@ from graphopt.passes.push_down.rows import (
     numbered,
     outside_sources,
 )
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 _COPIES_PER_SEND = 4  # a rough figure: sending a row takes as long as copying it this many times
 

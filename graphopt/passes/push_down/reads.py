@@ -8,18 +8,18 @@ from operator import or_
 
 import tensorflow as tf
 
+from graphopt.analysis.effects import needs, step_nodes
+from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import controls_of, shapes, static, storage_of
 from graphopt.graph import ops
-from graphopt.graph.builder import Builder
-from graphopt.graph.cleanup import retire
-from graphopt.graph.effects import needs, step_nodes
-from graphopt.graph.frames import TOP, frames
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import controls_of, shapes, static, storage_of
+from graphopt.pass_report import PassReport
 from graphopt.passes.push_down.rows import SPARSE_POOL, Builders, Refused, flat, picks_rows
-from graphopt.report import PassReport
+from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.cleanup import retire
 
 _GATHERS = ("Gather", "GatherV2", "GatherNd")
 _METADATA = ("Shape", "Size", "Rank")

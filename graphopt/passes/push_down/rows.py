@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphopt.graph.builder import Builder
-from graphopt.graph.frames import frames
+from graphopt.analysis.frames import frames
+from graphopt.analysis.placement import placement
+from graphopt.analysis.shapes import constant
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.graph.placement import placement
-from graphopt.graph.shapes import constant
+from graphopt.rewrite.builder import Builder
 
 SCOPE = "graphopt/push_down"
 SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")

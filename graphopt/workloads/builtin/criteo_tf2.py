@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphopt.config.workloads import StrategyModelConfig
-from graphopt.formats.tf_private import create_slots
+from graphopt.tf_private import create_slots
 from graphopt.workloads.builtin import clicks
 from graphopt.workloads.workload import Step, StrategyWorkload, Target
 

@@ -1,0 +1,1 @@
+"""Questions about a graph, each answered once and cached until the next edit."""

@@ -1,0 +1,4 @@
+"""Tasks, sessions and their health.
+
+The modules that describe and start clusters import without TensorFlow.
+"""

@@ -1,0 +1,43 @@
+"""What verification and timing need of a step, whether it is a graph's or a tf.function's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from graphopt.pass_report import Transfer
+
+Array = NDArray[Any]
+Tensors = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Observation:
+    transfers: tuple[Transfer, ...]
+    trace: str | None
+
+
+class Stepper(Protocol):
+    """A step on a cluster, with state of its own. Its methods keep to the watchdog's deadline."""
+
+    # One for each worker: takes the step of the given number, as cheaply as can be. These block
+    # without a deadline, and are called from a thread each.
+    workers: Sequence[Callable[[int], object]]
+    first_step_s: float  # known after the first `step`
+
+    def step(self, number: int) -> Tensors:
+        """Takes one step on the first worker. The same number means the same batch."""
+
+    def get_state(self) -> Tensors:
+        """Every variable, under the name and in the shape that the original graph gives it."""
+
+    def set_state(self, state: Tensors) -> None: ...
+
+    def observe(self, trace: bool) -> Observation:
+        """Takes a step, and tells what it sent."""
+
+
+# Each call gives a newly initialised stepper, whose random ops start from the same seeds.
+Opener = Callable[[], AbstractContextManager[Stepper]]

@@ -1,0 +1,134 @@
+"""The trial of a workload that is a `tf.function`. It runs in the coordinator's own process."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphopt import tf_private
+from graphopt.api import OptimizedFunction, optimize
+from graphopt.cluster.devices import Needs, task_of
+from graphopt.cluster.scheduled import ScheduledStepper
+from graphopt.cluster.stepper import Stepper
+from graphopt.cluster.strategy import local_strategy
+from graphopt.cluster.tasks import Cluster, Task
+from graphopt.cluster.watchdog import Watchdog
+from graphopt.compiler.driver import refuse_new_layouts
+from graphopt.config.run import RunConfig
+from graphopt.errors import ConfigError, OutputError, WorkloadError
+from graphopt.experiment.result import Measurement, RunResult
+from graphopt.experiment.trial import Contestants, digest
+from graphopt.pass_report import GraphStats
+from graphopt.workloads import StrategyWorkload
+from graphopt.workloads.from_factory import users_code
+
+_NO_FILE = "a tf.function is not written to a file; put graphopt.optimize(step) in your program"
+
+
+def check_settings(config: RunConfig) -> None:
+    """Refuses what only makes sense for a graph."""
+    refuse_new_layouts(config, "the model")
+    if config.mode == "optimize" or config.output:
+        raise ConfigError(f"{'output' if config.output else 'mode=optimize'}: {_NO_FILE}")
+    if config.cluster.kind == "remote":
+        raise ConfigError(
+            "a tf.function runs on cluster=local only, since a second coordinator would disturb "
+            "the cluster's own; there, put graphopt.optimize(step) in your program"
+        )
+    if config.timing.trace:
+        raise ConfigError("timing.trace: TensorFlow gives no step trace of a scheduled tf.function")
+    if config.workload.batches or getattr(config.workload, "checkpoint", None):
+        raise ConfigError(
+            "a tf.function takes neither workload.batches nor workload.checkpoint; "
+            "its factory makes the dataset and restores the variables"
+        )
+
+
+class FunctionTrial:
+    """Each stepper has a model of its own, from a new call of the workload's factory."""
+
+    def __init__(self, workload: StrategyWorkload, config: RunConfig, cluster: Cluster) -> None:
+        self._workload, self._config, self._cluster = workload, config, cluster
+        if not config.timing.dependency_optimizer:
+            tf.config.optimizer.set_experimental_options({"dependency_optimization": False})
+        strategy = local_strategy(cluster, workload.partitioner)
+        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        self._watchdog = Watchdog(
+            cluster, cluster.tasks, Task("worker", 0), config.cluster.timeout_s
+        )
+        self._labels: list[str] | None = None
+        self._stock, self._optimized = self._build("stock"), self._build("optimized")
+        self._unused = {"stock": self._stock, "optimized": self._optimized}
+        first, second = (
+            {handle.ref() for handle, _ in stepper.variables.values()}
+            for stepper in (self._stock, self._optimized)
+        )
+        if first & second:
+            raise WorkloadError(
+                "the factory's steps share variables, which verifying and timing would change; "
+                "have each call of it make a new model"
+            )
+
+    def outline(self) -> RunResult:
+        report = self._optimized.function.reports[-1]
+        stock, optimized = (
+            each.trace.graph.as_graph_def().SerializeToString(deterministic=True)
+            for each in (self._stock, self._optimized)
+        )
+        stored: Counter[str] = Counter()
+        for handle, dtype in self._stock.variables.values():
+            size = tf.TensorShape(tf_private.variable_behind(handle).shape).num_elements() or 0
+            stored[str(task_of(handle.device))] += size * dtype.size
+
+        def estimate(stats: GraphStats) -> Measurement:
+            by_task = dict(sorted(stored.items()))
+            return Measurement(stats.nodes, stats.control_edges, stats.transfers, False, by_task)
+
+        return RunResult(
+            workload=self._workload.name,
+            tensorflow_version=tf.__version__,
+            input_hash=digest(stock),
+            optimized_hash=digest(optimized),
+            optimized_graph=optimized,
+            optimized_suffix=".pb",
+            report=report,
+            baseline=estimate(report.before),
+            optimized=estimate(report.after),
+            synthetic_feeds=self._workload.synthetic,
+            estimated_bytes=True,
+        )
+
+    def needs(self) -> Needs:
+        tasks = tuple(self._cluster.tasks)
+        return Needs(tasks, tuple(task for task in tasks if task.job == "worker"))
+
+    def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
+        return Contestants(partial(self._open, "stock"), partial(self._open, "optimized"), False)
+
+    def write(self, output: Path) -> Path:
+        raise OutputError(_NO_FILE)
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Stepper]:
+        yield self._unused.pop(name) if name in self._unused else self._build(name)
+
+    def _build(self, name: str) -> ScheduledStepper:
+        for seed in (random.seed, np.random.seed, tf.random.set_seed):
+            seed(self._config.workload.seed)
+        function, dataset = self._workload.build(self._coordinator.strategy)
+        while isinstance(function, OptimizedFunction):
+            function = function.original
+        step: Any = optimize(function, config=self._config) if name == "optimized" else function
+        with users_code("tracing the step"):
+            stepper = ScheduledStepper(name, step, dataset, self._coordinator, self._watchdog)
+        self._labels = self._labels or stepper.labels
+        if len(self._labels) != len(stepper.labels):
+            raise WorkloadError("two calls of the factory made different models")
+        stepper.labels = self._labels
+        return stepper

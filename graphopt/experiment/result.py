@@ -1,0 +1,142 @@
+"""What a run found, as plain data that needs no TensorFlow to read."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from graphopt.errors import OutputError
+from graphopt.pass_report import Report, Transfer
+
+# Called with a stage's name, the units done, and their total where it is known.
+Progress = Callable[[str, int, int | None], None]
+
+
+def no_progress(stage: str, done: int, total: int | None) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    by_worker_ms: list[list[float]]  # every timed step of each worker
+    steps_per_s: float  # all workers together
+    first_step_s: float
+
+    @property
+    def all_ms(self) -> list[float]:
+        return [ms for worker in self.by_worker_ms for ms in worker]
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.all_ms)
+
+    @property
+    def p95_ms(self) -> float:
+        return statistics.quantiles(self.all_ms, n=20, method="inclusive")[-1]
+
+    @property
+    def worker_medians_ms(self) -> list[float]:
+        return [statistics.median(worker) for worker in self.by_worker_ms]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One graph's side of a run. Hosts are named like "/job:ps/task:0"."""
+
+    nodes: int
+    control_edges: int  # those between hosts, before Grappler
+    transfers: tuple[Transfer, ...]  # of one step, between hosts
+    counted: bool = False  # `transfers` come from a step that ran, not from an estimate
+    stored_bytes: dict[str, int] = field(default_factory=dict)  # of variables, by host
+    times: StepTimes | None = None
+    trace: str | None = None  # one step in Chrome's trace format
+
+    @property
+    def bytes(self) -> int:
+        return sum(transfer.bytes for transfer in self.transfers)
+
+    def bytes_by_route(self) -> dict[tuple[str, str], int]:
+        """Bytes a step for each (source, destination)."""
+        routes: Counter[tuple[str, str]] = Counter()
+        for transfer in self.transfers:
+            routes[transfer.source, transfer.destination] += transfer.bytes
+        return dict(sorted(routes.items()))
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The baseline's step time over the optimized graph's, with a 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A check that passed. One that fails raises VerificationError."""
+
+    steps: int
+    tensors: int  # fetches and variables compared
+    max_abs_diff: float
+
+
+@dataclass(frozen=True)
+class RunResult:
+    workload: str
+    tensorflow_version: str
+    input_hash: str
+    optimized_hash: str
+    optimized_graph: bytes = field(repr=False)  # serialised
+    optimized_suffix: str  # ".meta" for a MetaGraphDef, ".pb" for a GraphDef
+    report: Report = field(repr=False)
+    baseline: Measurement
+    optimized: Measurement
+    cluster: dict[str, int] = field(default_factory=dict)  # tasks a job; empty if nothing ran
+    verification: Verification | None = None
+    speedup: Speedup | None = None
+    synthetic_feeds: bool = False
+    emulated_gpus: bool = False  # CPU devices stood in for GPUs, so times are not GPU times
+    estimated_bytes: bool = False  # the transfers were counted, but their sizes come from shapes
+    output: str | None = None  # where the optimized graph was written
+
+    def metrics(self) -> dict[str, float]:
+        """The run's figures, under the names that they are tracked by."""
+        found: dict[str, float] = {}
+        if self.speedup:
+            found["speedup"] = self.speedup.ratio
+            found["speedup_low"] = self.speedup.low
+            found["speedup_high"] = self.speedup.high
+        if self.verification:
+            found["verify/max_abs_diff"] = self.verification.max_abs_diff
+        for name, side in (("baseline", self.baseline), ("optimized", self.optimized)):
+            found[f"{name}/nodes"] = side.nodes
+            found[f"{name}/control_edges"] = side.control_edges
+            found[f"{name}/transfers"] = len(side.transfers)
+            found[f"{name}/bytes"] = side.bytes
+            if times := side.times:
+                found[f"{name}/step_ms"] = times.median_ms
+                found[f"{name}/step_ms_p95"] = times.p95_ms
+                found[f"{name}/first_step_s"] = times.first_step_s
+                found[f"{name}/steps_per_s"] = times.steps_per_s
+                if len(times.by_worker_ms) > 1:
+                    for index, ms in enumerate(times.worker_medians_ms):
+                        found[f"{name}/worker_{index}/step_ms"] = ms
+        for done in self.report.passes:  # a pass may be in the pipeline twice
+            figures = {
+                "seconds": done.seconds,
+                "rewrites": len(done.rewrites),
+                "skipped": len(done.skipped),
+            }
+            for figure, value in figures.items():
+                key = f"passes/{done.name}/{figure}"
+                found[key] = found.get(key, 0) + value
+        return found
+
+
+class UnwrittenOutput(OutputError):
+    """The run went well, but `output=` could not be written. Its result is still worth showing."""
+
+    def __init__(self, message: str, result: RunResult) -> None:
+        super().__init__(message)
+        self.result = result

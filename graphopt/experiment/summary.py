@@ -1,0 +1,106 @@
+"""A run's result in words and rows, shared by the terminal, the report and MLflow."""
+
+from collections.abc import Callable
+
+from graphopt.experiment.result import Measurement, RunResult, Speedup
+
+EMULATED = "CPU devices stood in for the GPUs, so these times say nothing of GPU speed."
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} GB"
+
+
+def interval(speedup: Speedup) -> str:
+    return f"{speedup.ratio:.2f}x (95% interval {speedup.low:.2f} to {speedup.high:.2f})"
+
+
+def outcome(speedup: Speedup | None, changed: bool) -> str:
+    """One of "faster", "slower" and, if the run shows neither, "even"."""
+    if speedup and changed and speedup.low > 1:
+        return "faster"
+    return "slower" if speedup and changed and speedup.high < 1 else "even"
+
+
+def verdict(result: RunResult) -> str:
+    if not result.report.changed:
+        noise = f" Timed against itself: {interval(result.speedup)}." if result.speedup else ""
+        return f"No pass changed the graph.{noise}"
+    if not result.speedup:
+        before, after = len(result.baseline.transfers), len(result.optimized.transfers)
+        kind = "Transfers" if result.optimized.counted else "Estimated transfers"
+        return f"{kind} between hosts went from {before:,} to {after:,} a step. Not timed."
+    words = {"faster": "Faster than", "slower": "Slower than", "even": "Within noise of"}
+    where = " on emulated GPUs" if result.emulated_gpus else ""
+    found = words[outcome(result.speedup, changed=True)]
+    return f"{found} stock TensorFlow{where}: {interval(result.speedup)}."
+
+
+def notes(result: RunResult) -> list[str]:
+    """What was checked, and what a reader must know before trusting the figures."""
+    found = ["Not verified: the two graphs were not compared."]
+    if check := result.verification:
+        found = [
+            f"Verified: {check.tensors:,} fetches and variables agree with stock after "
+            f"{check.steps} steps (largest difference {check.max_abs_diff:.2g})."
+        ]
+    if result.emulated_gpus and result.speedup:
+        found.append(EMULATED)
+    if result.estimated_bytes:
+        found.append("Transfers were counted, but their bytes are estimates from static shapes.")
+    if result.synthetic_feeds and result.cluster:
+        found.append("The feeds were synthetic; workload.batches takes real ones.")
+    return found
+
+
+def cluster_shape(result: RunResult) -> str:
+    return ", ".join(f"{tasks} {job}" for job, tasks in result.cluster.items()) or "none"
+
+
+def subject(result: RunResult) -> str:
+    return f"{result.workload} on {cluster_shape(result)}" if result.cluster else result.workload
+
+
+def comparison(result: RunResult) -> list[tuple[str, str, str]]:
+    """Rows of (figure, stock, optimized)."""
+    rows = []
+
+    def add(label: str, show: Callable[[Measurement], str]) -> None:
+        rows.append((label, show(result.baseline), show(result.optimized)))
+
+    if (before := result.baseline.times) and (after := result.optimized.times):
+        rows += [
+            ("Step, median", f"{before.median_ms:.2f} ms", f"{after.median_ms:.2f} ms"),
+            ("Step, 95th percentile", f"{before.p95_ms:.2f} ms", f"{after.p95_ms:.2f} ms"),
+            ("First step", f"{before.first_step_s:.2f} s", f"{after.first_step_s:.2f} s"),
+        ]
+        if len(before.by_worker_ms) > 1:
+            totals = f"{before.steps_per_s:.1f}", f"{after.steps_per_s:.1f}"
+            rows.append(("Steps a second, all workers", *totals))
+            pairs = zip(before.worker_medians_ms, after.worker_medians_ms, strict=True)
+            for index, (stock, ours) in enumerate(pairs):
+                rows.append((f"Step, worker {index}", f"{stock:.2f} ms", f"{ours:.2f} ms"))
+    estimated = "" if result.optimized.counted else " (estimated)"
+    add(f"Transfers a step{estimated}", lambda side: f"{len(side.transfers):,}")
+    add(f"Bytes a step{estimated}", lambda side: size(side.bytes))
+    add("Control edges between hosts", lambda side: f"{side.control_edges:,}")
+    add("Nodes", lambda side: f"{side.nodes:,}")
+    return rows
+
+
+def tags(result: RunResult) -> dict[str, str]:
+    return {
+        "workload": result.workload,
+        "input_hash": result.input_hash,
+        "optimized_hash": result.optimized_hash,
+        "cluster": cluster_shape(result),
+        "version.tensorflow": result.tensorflow_version,
+        "verified": str(result.verification is not None).lower(),
+        "synthetic_feeds": str(result.synthetic_feeds).lower(),
+        "emulated_gpus": str(result.emulated_gpus).lower(),
+        "transfers": "counted" if result.optimized.counted else "estimated",
+    }

@@ -1,0 +1,90 @@
+"""Times two steps in turn, so that whatever else the machines do falls on both alike."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from graphopt.cluster.stepper import Stepper
+from graphopt.cluster.watchdog import Beat, Watchdog
+from graphopt.config.measuring import TimingConfig
+from graphopt.experiment.result import Progress, Speedup, StepTimes
+
+_FEWEST_BLOCK_STEPS = 3  # so that a block's median is not its first step, on cold caches
+
+
+class _Clock:
+    """The timed blocks of one stepper."""
+
+    def __init__(self, name: str, stepper: Stepper, watchdog: Watchdog) -> None:
+        self._what, self._stepper, self._watchdog = f"timing the {name} graph", stepper, watchdog
+        self._by_worker_ms: list[list[float]] = [[] for _ in stepper.workers]
+        self._seconds = 0.0
+        self.block_medians_ms: list[float] = []
+
+    def run(self, numbers: range) -> list[list[float]]:
+        """Every worker takes these steps at once."""
+        works = [partial(_time_steps, step, numbers) for step in self._stepper.workers]
+        return self._watchdog.call_all(self._what, works)
+
+    def block(self, numbers: range) -> None:
+        start = time.perf_counter()
+        block = self.run(numbers)
+        self._seconds += time.perf_counter() - start
+        self.block_medians_ms.append(_median(block))
+        for kept, new in zip(self._by_worker_ms, block, strict=True):
+            kept.extend(new)
+
+    def times(self) -> StepTimes:
+        steps = sum(map(len, self._by_worker_ms))
+        return StepTimes(self._by_worker_ms, steps / self._seconds, self._stepper.first_step_s)
+
+
+def time_in_turn(
+    stock: Stepper, optimized: Stepper, config: TimingConfig, watchdog: Watchdog, progress: Progress
+) -> tuple[StepTimes, StepTimes, Speedup]:
+    clocks = [_Clock("stock", stock, watchdog), _Clock("optimized", optimized, watchdog)]
+    progress("warm up", 0, None)
+    pair_ms = sum(_median(clock.run(range(config.warmup_steps))) for clock in clocks)
+    steps = config.block_steps or max(
+        _FEWEST_BLOCK_STEPS, round(config.seconds * 1000 / config.blocks / pair_ms)
+    )
+    for block in range(config.blocks):
+        progress("time", block, config.blocks)
+        for clock in clocks if block % 2 else reversed(clocks):  # neither always goes first
+            clock.block(range(block * steps, (block + 1) * steps))
+    progress("time", config.blocks, config.blocks)
+
+    before, after = (clock.times() for clock in clocks)
+    pairs = zip(*(clock.block_medians_ms for clock in clocks), strict=True)
+    low, high = median_interval([slow / fast for slow, fast in pairs])
+    ratio = before.median_ms / after.median_ms
+    return before, after, Speedup(ratio, min(low, ratio), max(high, ratio))
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """The sign test's 95% interval for the median, which assumes no distribution.
+
+    The samples must be independent. Neighbouring steps are not, so blocks are the samples.
+    """
+    count = len(samples)
+    left_out, outcomes = 0, 1  # of the 2**count, those with at most `left_out` below the median
+    while 40 * (outcomes := outcomes + math.comb(count, left_out + 1)) <= 2**count:
+        left_out += 1
+    ordered = sorted(samples)
+    return ordered[left_out], ordered[-1 - left_out]
+
+
+def _time_steps(step: Callable[[int], object], numbers: range, beat: Beat) -> list[float]:
+    times_ms = []
+    for number in numbers:
+        start = time.perf_counter()
+        step(number)
+        times_ms.append((time.perf_counter() - start) * 1000)
+        beat()
+    return times_ms
+
+
+def _median(block: list[list[float]]) -> float:
+    return statistics.median(ms for worker in block for ms in worker)

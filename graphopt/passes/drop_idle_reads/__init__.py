@@ -1,0 +1,8 @@
+"""Drops a function's reads of variables whose values nothing uses."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Settings:
+    pass

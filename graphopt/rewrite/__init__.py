@@ -1,0 +1,1 @@
+"""What passes build with: the node builder, packing, the rule language and its matcher."""
