@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from graphopt.analysis.effects import union
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.lookups import picks_rows
 from graphopt.analysis.shapes import constant, shapes, static
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
@@ -157,9 +158,7 @@ class Sizes:
             return [self._sizes_in(inputs[-1])]
         if op == "Tile" and (times := self.numbers(inputs[1])) is not None:
             return [[size if n == 1 else None for size, n in zip(dims[0], times, strict=False)]]
-        if op == "ResourceGather" and not node.attr("batch_dims").i:
-            return dims[1:]
-        if op == "GatherV2" and self.numbers(inputs[2]) == node.attr("batch_dims").i == 0:
+        if picks_rows(self._graph, node):
             return [(*dims[1], *dims[0][1:])]
         if op in ("Pack", "Unpack"):
             axis, alike = node.attr("axis").i, _joined(dims)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphopt.analysis.lookups import AXIS_GATHERS
 from graphopt.errors import WorkloadError
 from graphopt.workloads.discovery import element
 from graphopt.workloads.workload import Feed
@@ -14,12 +15,11 @@ from graphopt.workloads.workload import Feed
 ZIPF_EXPONENT = 1.2
 _VOCABULARY = 100_000  # for values that are hashed
 _LONGEST_BAG = 4
-_GATHERS = {"Gather", "GatherV2", "ResourceGather"}
 # Ops whose first result holds their inputs' values, or smaller ones.
 _CARRIERS = {
     *("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Tile", "ConcatV2"),
     *("Pack", "Slice", "StridedSlice", "Unique", "Select", "SelectV2", "Enter", "GatherNd"),
-    *("FloorDiv", "FloorMod", "Sub", "EnsureShape", "PlaceholderWithDefault", *_GATHERS),
+    *("FloorDiv", "FloorMod", "Sub", "EnsureShape", "PlaceholderWithDefault", *AXIS_GATHERS),
 }
 _SPLITTERS = {"Unpack", "Split", "SplitV", "Switch"}
 _DEEPEST_SEARCH = 40
@@ -159,7 +159,7 @@ def _limit(tensor: Any, depth: int = 0, known: dict[str, int | None] | None = No
     limits: list[int | None] = []
     for op in tensor.consumers():
         second = len(op.inputs) > 1 and op.inputs[1] is tensor
-        if op.type in _GATHERS and second:
+        if op.type in AXIS_GATHERS and second:
             limits.append(_rows(op))
         elif op.type == "SparseSoftmaxCrossEntropyWithLogits" and op.inputs[0].shape.rank:
             limits.append(op.inputs[0].shape[-1])

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from graphopt.analysis.costs import NO_COPY, multiplies
+from graphopt.analysis.lookups import GATHERS
 from graphopt.analysis.shapes import shapes
 from graphopt.errors import ConfigError
 from graphopt.graph.graph import Graph
@@ -34,7 +35,7 @@ class Costs:
         if node.op in _FREE:
             return 0.0
         # A gather touches only the rows that it returns.
-        read = node.inputs[1:] if "Gather" in node.op else node.inputs
+        read = node.inputs[1:] if node.op in GATHERS else node.inputs
         touched = [tensor for tensor in (*read, *node.outputs) if not tensor.is_handle]
         traffic = sum(map(self._shapes.estimated_bytes, touched))
         work = multiplies(node, self._shapes)
@@ -46,7 +47,7 @@ class Costs:
 
 def _read_trace(path: Path) -> dict[str, float]:
     """Each node's time in a Chrome trace, as `timing.trace` and TensorFlow's Timeline write it."""
-    lanes: defaultdict[tuple[str, str], float] = defaultdict(float)
+    tracks: defaultdict[tuple[str, str], float] = defaultdict(float)
     try:
         trace = json.loads(path.read_text(encoding="utf-8-sig"))
         for event in trace["traceEvents"] if isinstance(trace, dict) else trace:
@@ -54,13 +55,16 @@ def _read_trace(path: Path) -> dict[str, float]:
                 name = event.get("args", {}).get("name") or event["name"]
                 if not 0 <= (duration := float(event["dur"])) < math.inf:
                     raise ValueError
-                lanes[name.partition(":")[0], str(event.get("pid"))] += duration
+                tracks[name.partition(":")[0], str(event.get("pid"))] += duration
     except OSError as error:
         cause = f"cannot read {path}: {error.strerror}"
         raise ConfigError(f"passes.assign_streams.trace: {cause}") from None
     except ValueError, TypeError, KeyError, AttributeError, RecursionError:
         raise ConfigError(f"passes.assign_streams.trace: {path} is not a Chrome trace") from None
     times: dict[str, float] = {}
-    for (name, _), duration in lanes.items():  # a GPU op shows in its launch's lane and a stream's
+    for (
+        name,
+        _,
+    ), duration in tracks.items():  # a GPU op shows at its launch and on a stream
         times[name] = max(times.get(name, 0.0), duration)
     return times

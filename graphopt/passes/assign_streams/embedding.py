@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
 
-from graphopt.analysis.shapes import variable_of
+from graphopt.analysis.lookups import GATHERS, table_of
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node, Tensor
+from graphopt.graph.node import Node
 from graphopt.pass_report import PassReport
 from graphopt.passes.assign_streams.estimate import Step
 from graphopt.passes.assign_streams.gradients import follow_forward, is_gradient
 from graphopt.passes.assign_streams.units import Plan, Slot, Units
 
-_GATHERS = frozenset({"Gather", "GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"})
 _SPLITS = frozenset({"Split", "SplitV", "Unpack"})  # how fused lookups hand out their rows
 
 
@@ -70,13 +69,13 @@ def _branches(forward: dict[Node, None], units: Units, step: Step) -> list[Branc
     tops: dict[Branch, Branch] = {}  # the latest branch of each set in `met`
     for node in forward:
         rows = [t for t in node.inputs if t.node in embedded and t.dtype.is_floating]
-        if not (rows or _is_lookup(node)):
+        if not (rows or (table_of(node) and node.output().dtype.is_floating)):
             continue
         embedded.add(node)
         unit = units.of.get(node)
         if unit is None or not unit.is_named or node.op in _SPLITS:
             continue
-        sources = [] if node.op in _GATHERS else [branch_of.get(tensor.node) for tensor in rows]
+        sources = [] if node.op in GATHERS else [branch_of.get(tensor.node) for tensor in rows]
         keys = dict.fromkeys(met[part] for part in sources if part and part.gpu == unit.gpu)
         parts = [tops.pop(key) for key in keys]
         cost = sum(part.cost for part in parts)
@@ -86,16 +85,6 @@ def _branches(forward: dict[Node, None], units: Units, step: Step) -> list[Branc
         branch.nodes.append(node)
         branch.cost += step.cost[node]
     return [branch for branch in tops.values() if branch.cost]
-
-
-def _is_lookup(node: Node) -> bool:
-    if node.op not in _GATHERS and not node.op.startswith("SparseSegment"):
-        return False
-    table: Tensor = node.inputs[0]
-    while table.node.op in ("Identity", "ReadVariableOp"):
-        table = table.node.inputs[0]
-    is_stored = table.is_handle or variable_of(table) is not None or table.node.op == "Const"
-    return is_stored and node.output().dtype.is_floating
 
 
 def _deal(roots: list[Branch], streams: int) -> dict[Node, int]:
@@ -122,10 +111,10 @@ def _deal(roots: list[Branch], streams: int) -> dict[Node, int]:
     for branch in whole:
         index = loads.index(min(loads))
         loads[index] += branch.cost
-        family = [branch]
-        for member in family:
-            family += member.parts
-        stream_of.update(dict.fromkeys(family, index))
+        subtree = [branch]
+        for member in subtree:
+            subtree += member.parts
+        stream_of.update(dict.fromkeys(subtree, index))
     for branch in reversed(opened):  # where branches meet, the heaviest needs no copy
         stream_of[branch] = stream_of[max(branch.parts, key=lambda part: part.cost)]
     return {node: index for branch, index in stream_of.items() for node in branch.nodes}

@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphopt.analysis.check import check
 from graphopt.analysis.effects import step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.lookups import picks
 from graphopt.analysis.lowering import Origins, lowered, positions
 from graphopt.analysis.placement import Placement, placement
 from graphopt.analysis.shapes import Shapes, shapes, storage_of
@@ -117,7 +118,7 @@ def _invariant_ports(
             return False
         # push_down does better for a table, and a loop that waits for a change must see it.
         reached = nx.descendants(flow, names[port]) | {names[port]}
-        return not any("Gather" in use.op for use in uses) and reached.isdisjoint(deciding)
+        return not any(picks(use.op) for use in uses) and reached.isdisjoint(deciding)
 
     return [port for port in sorted(passed_through(body)) if is_invariant(port)]
 

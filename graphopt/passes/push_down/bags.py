@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from graphopt.analysis.effects import effects, needs, step_nodes, union
 from graphopt.analysis.frames import frames
+from graphopt.analysis.lookups import GATHERS, SPARSE_POOL, STITCHES, picks_rows, stitches_a_split
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes
 from graphopt.graph.graph import Graph
@@ -16,13 +17,7 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import ancestors
 from graphopt.graph.protos import Shape
 from graphopt.pass_report import PassReport
-from graphopt.passes.push_down.rows import (
-    SPARSE_POOL,
-    STITCHES,
-    Refused,
-    picks_rows,
-    stitches_a_split,
-)
+from graphopt.passes.push_down.rows import Refused
 
 REDUCTIONS = ("Sum", "Mean")
 _SEGMENT_SUMS = ("SegmentSum", "UnsortedSegmentSum")
@@ -64,7 +59,7 @@ class Bag:
         """The op that repeats the rows of distinct ids, if the ids were made distinct."""
         if SPARSE_POOL.fullmatch(self.pool.op):
             return self.pool
-        return next((node for node in self.chain if node.op.startswith("Gather")), None)
+        return next((node for node in self.chain if node.op in GATHERS), None)
 
     def weights(self, product: Node) -> Tensor:
         return product.inputs[product.inputs[0].node in self.nodes]

@@ -4,12 +4,12 @@ Keras 3's Adagrad, for one, takes the root of its whole accumulator and gathers 
 """
 
 from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.lookups import picks_rows
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes, variable_of
 from graphopt.analysis.traffic import crossings
 from graphopt.graph.graph import Graph
 from graphopt.pass_report import PassReport
-from graphopt.passes.push_down.rows import picks_rows
 
 _LARGE_BYTES = 1 << 18  # sending this takes longer than the round trip for the ids
 _LEAST_SAVING = 2

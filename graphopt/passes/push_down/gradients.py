@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from graphopt.analysis.effects import needs, step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.lookups import idle_mask, picks_rows, splits_positions
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes
 from graphopt.graph.graph import Graph
@@ -15,7 +16,6 @@ from graphopt.pass_report import PassReport
 from graphopt.passes.push_down.bags import Bag
 from graphopt.passes.push_down.rows import (
     INDEX_BYTES,
-    STITCHES,
     Builders,
     Path,
     Refused,
@@ -26,9 +26,6 @@ from graphopt.passes.push_down.rows import (
     members_of,
     numbered,
     outside_sources,
-    picks_rows,
-    splits_positions,
-    stitches_a_split,
 )
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import retire
@@ -95,7 +92,8 @@ def _trace(graph: Graph, start: Node, width: int) -> Expansion:
         return node.op == "RealDiv" and is_local and known.of(node.inputs[1]) == ()
 
     def masks_nothing(node: Node) -> bool:
-        return node.op == "Mul" and _is_all_ones(graph, node.inputs[1])
+        mask = idle_mask(graph, node.inputs[1]) if node.op == "Mul" else []
+        return bool(mask) and not any(step.controls for step in mask[:-1])
 
     def receiver(last: Node) -> Node:
         hosts = {where.host(user) for user in users(last)}
@@ -117,23 +115,6 @@ def _trace(graph: Graph, start: Node, width: int) -> Expansion:
     if not parts or any(node in graph.pinned or frames(graph).of(node) != TOP for node in nodes):
         raise Refused("it is fetched, or computed in a loop or a branch")
     return expansion
-
-
-def _is_all_ones(graph: Graph, mask: Tensor) -> bool:
-    """The gradient of a stitch masks out overwritten rows, and a lookup's stitch has none."""
-    node, path = mask.node, []
-    for op in ("Reshape", "Cast", "Equal", "GatherV2"):
-        if node.op != op or node.controls or graph.is_fed(node):
-            return False
-        path.append(node)
-        node = node.inputs[0].node
-    equal, gather = path[2:]
-    if node.op not in STITCHES or not picks_rows(graph, gather) or graph.is_fed(node):
-        return False
-    positions, numbers = node.inputs[: len(node.inputs) // 2], node.inputs[len(node.inputs) // 2 :]
-    is_own = (gather.inputs[1], equal.inputs[1]) in zip(positions, numbers, strict=True)
-    is_column = shapes(graph).of(mask) == (None, 1) and numbers[0].dtype.is_integer
-    return is_own and is_column and stitches_a_split(graph, node)
 
 
 def expand_on_ps(

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 
-import tensorflow as tf
-
 from graphopt.analysis.effects import needs, step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.lookups import SPARSE_POOL, ids_of, picks
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import controls_of, shapes, static, storage_of
 from graphopt.graph import ops
@@ -17,11 +16,10 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
 from graphopt.pass_report import PassReport
-from graphopt.passes.push_down.rows import SPARSE_POOL, Builders, Refused, flat, picks_rows
+from graphopt.passes.push_down.rows import Builders, Refused, flat
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import retire
 
-_GATHERS = ("Gather", "GatherV2", "GatherNd")
 _METADATA = ("Shape", "Size", "Rank")
 # Sending this much takes about as long as one more message does.
 _SMALL_TABLE_BYTES = 1 << 16
@@ -73,14 +71,13 @@ def _remote_reads(graph: Graph) -> Iterator[_Read]:
         read = _Read(node, [node])
         for alias in read.aliases:
             for user in graph.consumers(alias.output()):
-                gathers = user.op in _GATHERS or SPARSE_POOL.fullmatch(user.op)
                 if user.op == "Identity":
                     read.aliases.append(user)
                 elif where.host(user) == where.host(node):
                     continue
                 elif user.op in _METADATA:
                     read.metadata.append(user)
-                elif gathers and user.inputs[0].node is alias:
+                elif picks(user.op) and user.inputs[0].node is alias:
                     read.gathers.append(user)
                 else:
                     read.others.append(user)
@@ -164,7 +161,7 @@ def _plan(graph: Graph, read: _Read, order: _Order, has_company: bool) -> None:
     if any(placement(graph)[gather].type == "GPU" for gather in read.gathers):
         raise Refused("a gather on a GPU gives zeros for a bad id, and on the ps would fail")
 
-    plain = all(_takes_ids(graph, gather) for gather in read.gathers)
+    plain = all(ids_of(graph, gather) for gather in read.gathers)
     picked = sum(known.estimated_bytes(gather.output()) for gather in gathers)
     if known.size(table) is not None and picked >= known.estimated_bytes(table):
         is_small = known.estimated_bytes(table) <= _SMALL_TABLE_BYTES
@@ -184,11 +181,6 @@ def _plan(graph: Graph, read: _Read, order: _Order, has_company: bool) -> None:
             for waiter in _waiters(graph, read)
             if all(order.surely_follows(waiter, gather) for gather in read.gathers)
         ]
-
-
-def _takes_ids(graph: Graph, gather: Node) -> bool:
-    by_row = picks_rows(graph, gather) or bool(SPARSE_POOL.fullmatch(gather.op))
-    return by_row and gather.inputs[1].dtype in (tf.int32, tf.int64)
 
 
 def _rewrite(graph: Graph, read: _Read, builders: Builders) -> None:

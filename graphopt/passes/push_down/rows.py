@@ -1,6 +1,5 @@
-"""What the rewrites share: recognising ops that pick rows, and building such ops."""
+"""What the rewrites share: building ops that pick rows and add them up."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,14 +8,11 @@ import tensorflow as tf
 
 from graphopt.analysis.frames import frames
 from graphopt.analysis.placement import placement
-from graphopt.analysis.shapes import constant
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.rewrite.builder import Builder
 
 SCOPE = "graphopt/push_down"
-SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")
-STITCHES = ("DynamicStitch", "ParallelDynamicStitch")
 INDEX_BYTES = 4
 
 
@@ -34,32 +30,6 @@ class Builders:
         device = self._where[node]
         device = device.cpu if on_cpu and device.type == "GPU" else device
         return Builder(self._graph, SCOPE, device, self._frames.of(node).frame)
-
-
-def picks_rows(graph: Graph, node: Node) -> bool:
-    """A gather along the first axis."""
-    if node.op not in ("Gather", "GatherV2", "ResourceGather"):
-        return False
-    axis = constant(graph, node.inputs[2]) if node.op == "GatherV2" else 0
-    batched = node.op != "Gather" and node.attr("batch_dims").i
-    return not batched and axis is not None and int(axis) == 0
-
-
-def splits_positions(graph: Graph, node: Node) -> bool:
-    """A DynamicPartition of 0, 1, 2..., whose outputs therefore hold each position once."""
-    if node.op != "DynamicPartition" or graph.is_fed(node):
-        return False
-    counting = node.inputs[0].node
-    if counting.op != "Range" or graph.is_fed(counting) or node.inputs[0].dtype != tf.int32:
-        return False
-    return [constant(graph, counting.inputs[port]) for port in (0, 2)] == [0, 1]
-
-
-def stitches_a_split(graph: Graph, stitch: Node) -> bool:
-    """Whether it puts each row of each part in a place of its own, and leaves no gaps."""
-    positions = stitch.inputs[: len(stitch.inputs) // 2]
-    split = positions[0].node
-    return splits_positions(graph, split) and list(positions) == split.outputs
 
 
 def outside_sources(nodes: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:

@@ -1,0 +1,85 @@
+"""What a lookup is: which ops pick rows, from which variable, and how a table's parts are joined.
+
+Every op named here takes the table as its first input and the ids as its second.
+"""
+
+import re
+
+import tensorflow as tf
+
+from graphopt.analysis.shapes import constant, shapes, variable_of
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node, Tensor
+
+AXIS_GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"})
+GATHERS = AXIS_GATHERS | {"GatherNd", "ResourceGatherNd"}
+SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")
+STITCHES = frozenset({"DynamicStitch", "ParallelDynamicStitch"})
+
+
+def picks(op: str) -> bool:
+    """Whether the op reads only the part of its first input that its second input names."""
+    return op in GATHERS or bool(SPARSE_POOL.fullmatch(op))
+
+
+def picks_rows(graph: Graph, node: Node) -> bool:
+    """A gather along the first axis, so its result has one row for each id."""
+    if node.op not in AXIS_GATHERS:
+        return False
+    axis = constant(graph, node.inputs[2]) if node.op == "GatherV2" else 0
+    batched = node.op != "Gather" and node.attr("batch_dims").i
+    return not batched and axis is not None and int(axis) == 0
+
+
+def ids_of(graph: Graph, node: Node) -> Tensor | None:
+    """The numbers of the rows that a gather or a sparse pool reads. None for any other node."""
+    by_row = picks_rows(graph, node) or SPARSE_POOL.fullmatch(node.op)
+    return node.inputs[1] if by_row and node.inputs[1].dtype in (tf.int32, tf.int64) else None
+
+
+def table_of(node: Node) -> Node | None:
+    """The variable, constant or resource argument that the node picks from, past any reads."""
+    if not picks(node.op):
+        return None
+    table = node.inputs[0]
+    while table.node.op in ("Identity", "ReadVariableOp"):
+        table = table.node.inputs[0]
+    is_stored = table.is_handle or table.node.op == "Const"
+    return variable_of(table) or (table.node if is_stored else None)
+
+
+def splits_positions(graph: Graph, node: Node) -> bool:
+    """A DynamicPartition of 0, 1, 2..., whose outputs therefore hold each position once."""
+    if node.op != "DynamicPartition" or graph.is_fed(node):
+        return False
+    counting = node.inputs[0].node
+    if counting.op != "Range" or graph.is_fed(counting) or node.inputs[0].dtype != tf.int32:
+        return False
+    return [constant(graph, counting.inputs[port]) for port in (0, 2)] == [0, 1]
+
+
+def stitches_a_split(graph: Graph, stitch: Node) -> bool:
+    """Whether it puts each row of each part in a place of its own, and leaves no gaps."""
+    positions = stitch.inputs[: len(stitch.inputs) // 2]
+    split = positions[0].node
+    return splits_positions(graph, split) and list(positions) == split.outputs
+
+
+def idle_mask(graph: Graph, mask: Tensor) -> list[Node]:
+    """The nodes that make this mask, if it is a column of ones. Else none.
+
+    The gradient of a stitch masks out the rows that were overwritten, and a lookup's has none.
+    """
+    node, path = mask.node, []
+    for op in ("Reshape", "Cast", "Equal", "GatherV2"):
+        if node.op != op or graph.is_fed(node):
+            return []
+        path.append(node)
+        node = node.inputs[0].node
+    equal, gather = path[2:]
+    if node.op not in STITCHES or not picks_rows(graph, gather) or graph.is_fed(node):
+        return []
+    positions, numbers = node.inputs[: len(node.inputs) // 2], node.inputs[len(node.inputs) // 2 :]
+    is_own = (gather.inputs[1], equal.inputs[1]) in zip(positions, numbers, strict=True)
+    is_column = set((shapes(graph).of(mask) or ())[1:]) == {1} and numbers[0].dtype.is_integer
+    return [*path, node] if is_own and is_column and stitches_a_split(graph, node) else []
