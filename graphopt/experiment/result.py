@@ -65,7 +65,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Speedup:
-    """The baseline's step time over the optimized graph's, with a 95% interval."""
+    """The median, over pairs of blocks, of stock's step time over ours, and its 95% interval."""
 
     ratio: float
     low: float
@@ -79,6 +79,13 @@ class Verification:
     steps: int
     tensors: int  # fetches and variables compared
     max_abs_diff: float
+    changed: int  # values that the stock steps fetched or changed
+    compared: int  # those of them that are numbers: NaN would agree with any other NaN
+    not_finite: tuple[str, ...] = ()  # the fetches and variables that hold the rest
+
+    @property
+    def share(self) -> float:
+        return self.compared / self.changed
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,7 @@ class RunResult:
             found["speedup_high"] = self.speedup.high
         if self.verification:
             found["verify/max_abs_diff"] = self.verification.max_abs_diff
+            found["verify/compared_share"] = self.verification.share
         for name, side in (("baseline", self.baseline), ("optimized", self.optimized)):
             found[f"{name}/nodes"] = side.nodes
             found[f"{name}/control_edges"] = side.control_edges

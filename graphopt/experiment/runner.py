@@ -21,6 +21,7 @@ from graphopt.cluster.watchdog import Watchdog
 from graphopt.config.cluster import ClusterConfig
 from graphopt.config.run import RunConfig
 from graphopt.errors import OutputError, VerificationError, WorkloadError
+from graphopt.experiment import summary
 from graphopt.experiment.function_trial import FunctionTrial, check_settings
 from graphopt.experiment.graph_trial import GraphTrial
 from graphopt.experiment.result import (
@@ -94,6 +95,7 @@ class Runner:
                 raise
         if config.output and write:
             try:
+                _refuse_if_slower(result)
                 result = replace(result, output=str(trial.write(Path(config.output))))
             except OutputError as error:
                 raise UnwrittenOutput(str(error), result) from None
@@ -117,6 +119,14 @@ class Runner:
     def _stop_cluster(self) -> None:
         self._local = None
         self._tasks.close()
+
+
+def _refuse_if_slower(result: RunResult) -> None:
+    if result.speedup and summary.is_slower(result):
+        raise OutputError(
+            "output was not written: the optimized graph is slower than stock, at "
+            f"{summary.interval(result.speedup)}. timing.enabled=false writes it anyway"
+        )
 
 
 def _target(config: RunConfig, remote: Cluster | None) -> Target:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from graphopt.experiment.result import Measurement, RunResult, Speedup
+from graphopt.experiment.result import Measurement, RunResult, Speedup, Verification
 
 EMULATED = "CPU devices stood in for the GPUs, so these times say nothing of GPU speed."
 
@@ -26,6 +26,10 @@ def outcome(speedup: Speedup | None, changed: bool) -> str:
     return "slower" if speedup and changed and speedup.high < 1 else "even"
 
 
+def is_slower(result: RunResult) -> bool:
+    return outcome(result.speedup, result.report.changed) == "slower" and not result.emulated_gpus
+
+
 def verdict(result: RunResult) -> str:
     if not result.report.changed:
         noise = f" Timed against itself: {interval(result.speedup)}." if result.speedup else ""
@@ -40,14 +44,26 @@ def verdict(result: RunResult) -> str:
     return f"{found} stock TensorFlow{where}: {interval(result.speedup)}."
 
 
+def verified(check: Verification) -> str:
+    percent = 1000 * check.compared // check.changed / 10  # rounded down, so that 100 means all
+    text = (
+        f"Verified: {check.tensors:,} fetches and variables agree with stock after {check.steps} "
+        f"steps (largest difference {check.max_abs_diff:.2g}). Compared {percent:g}% of the "
+        f"{check.changed:,} values that the steps fetched or changed"
+    )
+    if not check.not_finite:
+        return f"{text}."
+    first, *others = check.not_finite
+    more = f" and {len(others)} more" if others else ""
+    return f"{text}; stock makes the rest NaN or infinite, in {first}{more}."
+
+
 def notes(result: RunResult) -> list[str]:
     """What was checked, and what a reader must know before trusting the figures."""
-    found = ["Not verified: the two graphs were not compared."]
-    if check := result.verification:
-        found = [
-            f"Verified: {check.tensors:,} fetches and variables agree with stock after "
-            f"{check.steps} steps (largest difference {check.max_abs_diff:.2g})."
-        ]
+    check = result.verification
+    found = [verified(check) if check else "Not verified: the two graphs were not compared."]
+    if is_slower(result):
+        found.append("Keep the original: these settings make this step slower on this cluster.")
     if result.emulated_gpus and result.speedup:
         found.append(EMULATED)
     if result.estimated_bytes:

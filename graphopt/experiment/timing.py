@@ -57,10 +57,13 @@ def time_in_turn(
     progress("time", config.blocks, config.blocks)
 
     before, after = (clock.times() for clock in clocks)
-    pairs = zip(*(clock.block_medians_ms for clock in clocks), strict=True)
-    low, high = median_interval([slow / fast for slow, fast in pairs])
-    ratio = before.median_ms / after.median_ms
-    return before, after, Speedup(ratio, min(low, ratio), max(high, ratio))
+    return before, after, speedup_of(*(clock.block_medians_ms for clock in clocks))
+
+
+def speedup_of(stock_ms: Sequence[float], optimized_ms: Sequence[float]) -> Speedup:
+    """From the step times of blocks that ran in pairs. A slow spell cancels within its pair."""
+    ratios = [slow / fast for slow, fast in zip(stock_ms, optimized_ms, strict=True)]
+    return Speedup(statistics.median(ratios), *median_interval(ratios))
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:

@@ -45,13 +45,13 @@ def is_float(array: Array) -> bool:
 
 
 def identical(one: Array, other: Array) -> bool:
-    return one.shape == other.shape and one.dtype == other.dtype and bool(_same(one, other).all())
+    return one.shape == other.shape and one.dtype == other.dtype and bool(same(one, other).all())
 
 
 def max_abs_diff(one: Array, other: Array) -> float:
     if not is_float(one):
         return 0.0
-    differ = ~_same(one, other)
+    differ = ~same(one, other)
     return float(np.abs(_widen(one[differ]) - _widen(other[differ])).max(initial=0))
 
 
@@ -66,7 +66,7 @@ def difference(
     expected = stock.after
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"it is {actual.dtype}{[*actual.shape]}, not {expected.dtype}{[*expected.shape]}"
-    differs = _rows(~_same(expected, actual))
+    differs = _rows(~same(expected, actual))
     rows = np.flatnonzero(differs.any(axis=1))
     if not rows.size:
         return None
@@ -127,7 +127,7 @@ def _beyond_rounding(
         wrong &= ~(error <= row_update / 2)
     # No allowance covers a row that stock plainly moved and that did not move at all.
     least = everywhere if wire_epsilon else _DRIFT * epsilon * size + _OF_LARGEST / 16 * largest
-    lost = _same(got, start).all(axis=1) & (update > least + 2 * noise).any(axis=1)
+    lost = same(got, start).all(axis=1) & (update > least + 2 * noise).any(axis=1)
     return wrong | lost[:, None], lost
 
 
@@ -141,11 +141,11 @@ def _update(change: Change) -> Array:
     return np.asarray(_widen(change.after) - _widen(change.start()))
 
 
-def _same(one: Array, other: Array) -> Array:
-    same = np.asarray(one == other)
-    if is_float(one) and not same.all():
-        return np.asarray(same | ((one != one) & (other != other)))  # NaN in both
-    return same
+def same(one: Array, other: Array) -> Array:
+    equal = np.asarray(one == other)
+    if is_float(one) and not equal.all():
+        return np.asarray(equal | ((one != one) & (other != other)))  # NaN in both
+    return equal
 
 
 def _rows(array: Array) -> Array:

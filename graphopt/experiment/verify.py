@@ -11,6 +11,7 @@ from graphopt.cluster.health import in_background
 from graphopt.cluster.stepper import Array, Opener, Stepper, Tensors
 from graphopt.errors import VerificationError, WorkloadError
 from graphopt.experiment import tolerance
+from graphopt.experiment.coverage import Coverage
 from graphopt.experiment.result import Progress, Verification
 from graphopt.experiment.tolerance import EPSILON, Change
 
@@ -33,7 +34,7 @@ def verify(
     """
     wire_epsilon = EPSILON[cast] if cast else 0
     reading = in_background(optimized.get_state)  # reading takes most of the time, so they overlap
-    state, worst = stock.get_state(), 0.0
+    state, worst, coverage = stock.get_state(), 0.0, Coverage()
     in_step = _start_alike(state, reading.result())
     for number in range(steps):
         progress("verify", number, steps)
@@ -47,7 +48,7 @@ def verify(
         reading = in_background(optimized.get_state)
         after = stock.get_state()
         expected, actual = _changes(state, fetched, after), _changes(state, ours, reading.result())
-        _refuse_divergence(expected, number)
+        coverage.add(expected, number)
         if suspects := _differences(expected, actual, wire_epsilon):
             _Inquiry(open_stock, number, state, expected, wire_epsilon).settle(suspects, actual)
         unequal = [
@@ -58,7 +59,14 @@ def verify(
         state, in_step, compared = after, not unequal, len(expected)
         del expected, actual, reading  # each holds a copy of the model
     progress("verify", steps, steps)
-    return Verification(steps, compared, worst)
+    if not coverage.changed:
+        raise VerificationError(
+            f"in {steps} steps the stock graph returns no value and changes no variable, which "
+            "leaves nothing to compare; have the step return a tensor, such as its loss"
+        )
+    return Verification(
+        steps, compared, worst, coverage.changed, coverage.compared, tuple(coverage.not_finite)
+    )
 
 
 @dataclass
@@ -161,16 +169,3 @@ def _differences(
 def _first(differences: dict[str, str]) -> str:
     (label, how), *others = differences.items()
     return f"first in {label}: {how}" + (f"; {len(others)} more tensors differ" if others else "")
-
-
-def _refuse_divergence(stock: Changes, number: int) -> None:
-    """NaN equals NaN here, so a model that has diverged would pass whatever was done to it."""
-    for label, change in stock.items():
-        before, after = change.before, change.after
-        if before is None or not tolerance.is_float(after) or not after.size:
-            continue
-        if np.isnan(after).all() and not np.isnan(before).all():
-            raise VerificationError(
-                f"the stock graph turns {label} into NaN in step {number + 1}, which leaves "
-                "nothing to compare; give it real batches with workload.batches"
-            )

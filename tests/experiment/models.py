@@ -25,6 +25,15 @@ def lookup(rate=0.1, dropout=False, optimizer="Adagrad", resource=True):
     return train, loss, batch
 
 
+def empty_metric(optimizer):
+    precision = v1.get_variable("precision", [], trainable=False)
+    return lookup(optimizer=optimizer), precision.assign(tf.zeros([]) / 0, read_value=False)
+
+
+def idle():
+    return tf.group(v1.get_variable("value", []).read_value())
+
+
 def counter():
     """State of each kind, under names that a live job might use too."""
     count = v1.get_variable("count", initializer=0, use_resource=False)

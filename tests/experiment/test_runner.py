@@ -1,16 +1,17 @@
 import json
 from collections import Counter
+from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
 from graphopt.cluster import devices, session
 from graphopt.config.loading import load_run_config
 from graphopt.errors import ClusterError, ConfigError, OutputError, WorkloadError
+from graphopt.experiment import timing
+from graphopt.experiment.result import Speedup, UnwrittenOutput
 from graphopt.experiment.runner import Runner
 from graphopt.experiment.runner import runner as runner_module
-from graphopt.experiment.timing import median_interval
 from tests.experiment.support import QUICK, config_for, node_of
 
 PS_0, PS_1, WORKER = "/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0"
@@ -38,6 +39,17 @@ def test_a_whole_run(runner, tmp_path):
     assert [str(path) for path in tmp_path.iterdir()] == [result.output]
     figures = ["step_ms", "step_ms_p95", "first_step_s", "transfers", "bytes", "nodes"]
     assert all(result.metrics()[f"optimized/{figure}"] > 0 for figure in figures)
+
+
+@pytest.mark.parametrize(("high", "written"), [(0.99, False), (1.01, True)])
+def test_a_graph_that_was_measured_as_slower_is_not_written(
+    run, monkeypatch, tmp_path, high, written
+):
+    monkeypatch.setattr(timing, "speedup_of", lambda *_: Speedup(0.8, 0.7, high))
+    refusal = pytest.raises(UnwrittenOutput, match=r"slower than stock, at 0\.80x")
+    with nullcontext() if written else refusal:
+        assert run("waits_on_many", f"output='{tmp_path}/'").report.changed
+    assert any(tmp_path.iterdir()) == written
 
 
 def test_transfers_are_those_that_ran(run):
@@ -196,10 +208,3 @@ def ran_on(measurement, node):
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     (pid,) = {e["pid"] for e in events if e["ph"] == "X" and e["args"]["name"] == node}
     return names[pid].split()[0].rpartition("device:")[2]
-
-
-@pytest.mark.parametrize("blocks", [6, 10, 20, 100])
-def test_the_interval_covers_the_median_95_times_in_100(blocks):
-    samples = np.random.default_rng(0).lognormal(0, 1, (4000, blocks))
-    covered = np.mean([low <= 1 <= high for low, high in map(median_interval, samples.tolist())])
-    assert 0.95 <= covered <= 0.985

@@ -4,6 +4,8 @@ import tensorflow as tf
 
 from graphopt.cluster import variables
 from graphopt.errors import VerificationError
+from graphopt.experiment import summary
+from graphopt.experiment.coverage import Coverage
 from graphopt.experiment.tolerance import EPSILON, Change, difference
 from graphopt.pass_report import Piece
 from tests.experiment.support import node_of, splice
@@ -140,8 +142,56 @@ def test_a_stock_graph_that_differs_from_itself_is_named(run):
 
 
 def test_a_model_that_diverges_proves_nothing(run):
-    with pytest.raises(VerificationError, match="variable value into NaN"):
+    with pytest.raises(VerificationError, match=r"1 of the 1 values.*NaN.*variable value"):
         run("diverges", *UNTIMED)
+
+
+def test_touched_rows_that_are_all_nan_prove_nothing(run, plant):
+    plant(lambda graph_def: splice(graph_def, "ResourceScatterAdd", 2, times(2)))
+    with pytest.raises(VerificationError, match=r"step 1 changes into NaN.*variable table"):
+        run("lookup", *UNTIMED, SGD, "+workload.args.rate=nan")
+
+
+def test_an_empty_metric_leaves_the_rest_to_be_compared(run, plant):
+    words = [*UNTIMED, SGD, "verify.steps=1"]
+    found = run("empty_metric", *words).verification
+    changed = 9 * 4 + 4 + 1 + 1  # nine rows, the weights, the loss and the metric
+    assert (found.changed, found.compared) == (changed, changed - 1)
+    assert "Compared 97.6% of the 42 values" in summary.verified(found)
+    assert summary.verified(found).endswith("in variable precision.")
+    plant(lose_last_row)
+    with pytest.raises(VerificationError, match="the update was lost"):
+        run("empty_metric", *words)
+
+
+def test_a_step_without_a_trace_proves_nothing(run):
+    with pytest.raises(VerificationError, match="returns no value and changes no variable"):
+        run("idle", *UNTIMED)
+
+
+def changes(fetch, before, after):
+    weights = Change(np.float32(before), np.float32(after))
+    return {"fetch": Change(None, np.float32(fetch)), "weights": weights}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        changes(np.ones(100), [1, 2, 3], [np.nan, np.nan, 3]),  # a large fetch beside them
+        changes(1, [1, 2, 3], [np.inf, -np.inf, 3]),
+        changes(1, [np.nan, np.nan], [np.nan, np.nan]),  # as restored from a checkpoint
+        changes([np.inf, np.inf], [1, 2], [1, 2]),
+    ],
+)
+def test_what_would_agree_with_anything_is_refused(step):
+    with pytest.raises(VerificationError, match="NaN or infinity"):
+        Coverage().add(step, 0)
+
+
+def test_masks_and_unused_nan_rows_cost_nothing():
+    coverage = Coverage()
+    coverage.add(changes([0, -np.inf, -np.inf], [np.nan, np.nan, 1], [np.nan, np.nan, 2]), 0)
+    assert coverage.changed == coverage.compared == 4
 
 
 @pytest.mark.parametrize(

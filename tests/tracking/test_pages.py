@@ -34,7 +34,7 @@ def result():
         baseline=side(left * 5, 8),
         optimized=side(left, 4),
         cluster={"ps": 1, "worker": 1},
-        verification=Verification(5, 3, 0.0),
+        verification=Verification(5, 3, 0.0, 40, 40),
         speedup=Speedup(2, 1.9, 2.1),
     )
 

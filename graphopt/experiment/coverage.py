@@ -1,0 +1,63 @@
+"""How much of what a step changed can be compared.
+
+NaN equals NaN in a comparison, so a value that the stock step turns into NaN, or lets overflow,
+would agree whatever was done to the graph.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphopt.errors import VerificationError
+from graphopt.experiment.tolerance import Change, is_float, same
+
+
+@dataclass
+class Coverage:
+    """Counts of values over the steps so far. Every value of a fetch counts as changed."""
+
+    changed: int = 0
+    compared: int = 0
+    not_finite: dict[str, None] = field(default_factory=dict)  # the labels that hold the rest
+
+    def add(self, stock: Mapping[str, Change], number: int) -> None:
+        """Refuses a step of which half or more cannot be compared."""
+        counts = {label: _count(change) for label, change in stock.items()}
+        # These are also judged apart, or a large fetch could outweigh a model that has diverged.
+        weights = [label for label, change in stock.items() if _holds_weights(change)]
+        for labels in (counts, weights):
+            changed = sum(counts[label][0] for label in labels)
+            hidden = {label: counts[label][1] for label in labels if counts[label][1]}
+            if hidden and 2 * sum(hidden.values()) >= changed:
+                raise VerificationError(
+                    f"the stock graph turns {sum(hidden.values()):,} of the {changed:,} values "
+                    f"that step {number + 1} changes into NaN or infinity, most of all in "
+                    f"{max(hidden, key=hidden.__getitem__)}. That leaves too little to compare; "
+                    "check the model, or give it real batches"
+                )
+        for label, (changed, masked) in counts.items():
+            self.changed += changed
+            self.compared += changed - masked
+            if masked:
+                self.not_finite[label] = None
+
+
+def _holds_weights(change: Change) -> bool:
+    """Single values are rates, counters and metrics."""
+    return change.before is not None and is_float(change.after) and change.after.size > 1
+
+
+def _count(change: Change) -> tuple[int, int]:
+    """The values that the step changed, and those of them that cannot be compared."""
+    before, after = change.before, change.after
+    fresh = before is None or before.shape != after.shape
+    changed = after if fresh else after[~same(change.start(), after)]
+    if not is_float(after):
+        return changed.size, 0
+    if not changed.size and np.isnan(after).all():  # no write to it could show
+        return after.size, after.size
+    finite = np.isfinite(changed)
+    if before is None and finite.any():  # infinities among a fetch's numbers are a mask
+        return changed.size, int(np.isnan(changed).sum())
+    return changed.size, int((~finite).sum())
