@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 from graphopt.cluster.local import LocalCluster
-from graphopt.experiment.runner import Runner, graph_trial
+from graphopt.experiment import graph_trial
+from graphopt.experiment.runner import Runner
 from graphopt.graph.protos import copy_of
 from tests.experiment.support import config_for
 

@@ -131,7 +131,7 @@ def on_an_edge():
     """The smallest change to `left` flips a unit, as it can a ReLU."""
     left, right, fired = (v1.get_variable(name, initializer=[1.0]) for name in ("l", "r", "fired"))
     gap = tf.subtract(left.read_value(), right.read_value(), name="gap")
-    return fired.assign_add(tf.cast(gap > 0, tf.float32)).op
+    return fired.assign_add(1 + tf.cast(gap > 0, tf.float32)).op
 
 
 def waits_on_many():

@@ -8,10 +8,10 @@ import tensorflow as tf
 from graphopt.cluster import devices, session
 from graphopt.config.loading import load_run_config
 from graphopt.errors import ClusterError, ConfigError, OutputError, WorkloadError
+from graphopt.experiment import runner as runner_module
 from graphopt.experiment import timing
 from graphopt.experiment.result import Speedup, UnwrittenOutput
 from graphopt.experiment.runner import Runner
-from graphopt.experiment.runner import runner as runner_module
 from tests.experiment.support import QUICK, config_for, node_of
 
 PS_0, PS_1, WORKER = "/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0"
