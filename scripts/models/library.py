@@ -85,7 +85,7 @@ def hashed(strategy, scale=1, fields=12):
             lookup = layers.Hashing(rows)
         return tf_keras.Sequential([lookup, layers.Embedding(rows, 32)])(column)
 
-    joined = layers.Concatenate()(list(map(embedded, words.values(), counts)))
+    joined = layers.Concatenate()(list(map(embedded, words.values(), counts, strict=True)))
     crossed = joined * layers.Dense(joined.shape[1])(layers.Dense(32, use_bias=False)(joined))
     top = layers.Dense(1)(tower(layers, crossed + joined, [192, 192]))
     model = tf_keras.Model(words, top)
