@@ -15,6 +15,7 @@ from graphopt.cluster.devices import check_placement
 from graphopt.cluster.staging import has_private_state, worker_copy
 from graphopt.cluster.stepper import Observation, Stepper, Tensors
 from graphopt.cluster.tasks import Task
+from graphopt.cluster.trace import ops_in
 from graphopt.cluster.traffic import transfers_in
 from graphopt.cluster.variables import Layouts, State, as_array
 from graphopt.cluster.watchdog import Watchdog
@@ -27,7 +28,7 @@ v1 = tf.compat.v1
 class Program:
     """A graph, and what to do with it."""
 
-    name: str  # "stock" or "optimized"
+    name: str  # such as "stock" or "optimized"
     graph_def: Any
     setup: Sequence[tuple[Sequence[str], Tensors]]  # the fetches and feed of each call
     fetches: Sequence[str]
@@ -123,7 +124,7 @@ class _SessionStepper:
         check_placement(self._program.on_gpus, metadata.partition_graphs, self._watchdog.client)
         events = timeline.Timeline(metadata.step_stats)
         chrome = events.generate_chrome_trace_format(show_dataflow=False) if trace else None
-        return Observation(transfers_in(metadata, feed), chrome)
+        return Observation(transfers_in(metadata, feed), chrome, ops_in(metadata.step_stats))
 
     def _stepping(self, worker: int) -> Callable[[int], Any]:
         """What `Session.run` ends in, without its Python work for each feed and fetch.

@@ -100,6 +100,25 @@ def worker_copy(graph_def: Any, first: Task, worker: Task) -> Any:
     return copy
 
 
+def on_one_host(graph_def: Any, worker: Task) -> Any:
+    """A copy with every node on `worker`. What a ps task ran on a GPU goes to its CPU."""
+    copy = copy_of(graph_def)
+    homes: dict[bytes, Task | None] = {}
+    for node in copy.node:  # one name on two tasks is two resources, and must stay so
+        if "shared_name" in node.attr and (name := node.attr["shared_name"].s):
+            task = task_of(node.device, worker)
+            if homes.setdefault(name, task) != task:
+                node.attr["shared_name"].s += f"_on_{task}".encode()
+
+    def move(spec: Device) -> Device:
+        if spec.job == "ps":
+            spec = spec.cpu if spec.type else spec
+        return spec._replace(job=worker.job, task=worker.number) if spec.job else spec
+
+    move_nodes(copy, move)
+    return copy
+
+
 def _rename_functions(graph_def: Any, suffix: str) -> None:
     names = {function.signature.name for function in graph_def.library.function}
     for function in graph_def.library.function:

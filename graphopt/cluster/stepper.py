@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from graphopt.cluster.trace import TracedOp
 from graphopt.pass_report import Transfer
 
 Array = NDArray[Any]
@@ -17,6 +18,7 @@ Tensors = Mapping[str, Array]
 class Observation:
     transfers: tuple[Transfer, ...]
     trace: str | None
+    ops: tuple[TracedOp, ...] = ()  # none where TensorFlow gives no trace
 
 
 class Stepper(Protocol):

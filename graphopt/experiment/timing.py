@@ -14,7 +14,7 @@ from graphopt.experiment.result import Progress, Speedup, StepTimes
 _FEWEST_BLOCK_STEPS = 3  # so that a block's median is not its first step, on cold caches
 
 
-class _Clock:
+class Clock:
     """The timed blocks of one stepper."""
 
     def __init__(self, name: str, stepper: Stepper, watchdog: Watchdog) -> None:
@@ -42,17 +42,26 @@ class _Clock:
 
 
 def time_in_turn(
-    stock: Stepper, optimized: Stepper, config: TimingConfig, watchdog: Watchdog, progress: Progress
+    stock: Stepper,
+    optimized: Stepper,
+    config: TimingConfig,
+    watchdog: Watchdog,
+    progress: Progress,
+    reference: Clock | None = None,
 ) -> tuple[StepTimes, StepTimes, Speedup]:
-    clocks = [_Clock("stock", stock, watchdog), _Clock("optimized", optimized, watchdog)]
+    """`reference` gets a block after each pair of blocks, and so follows both equally often."""
+    clocks = [Clock("stock", stock, watchdog), Clock("optimized", optimized, watchdog)]
     progress("warm up", 0, None)
     pair_ms = sum(_median(clock.run(range(config.warmup_steps))) for clock in clocks)
+    if reference:
+        reference.run(range(config.warmup_steps))
     steps = config.block_steps or max(
         _FEWEST_BLOCK_STEPS, round(config.seconds * 1000 / config.blocks / pair_ms)
     )
     for block in range(config.blocks):
         progress("time", block, config.blocks)
-        for clock in clocks if block % 2 else reversed(clocks):  # neither always goes first
+        pair = clocks if block % 2 else clocks[::-1]  # neither always goes first
+        for clock in filter(None, (*pair, reference)):
             clock.block(range(block * steps, (block + 1) * steps))
     progress("time", config.blocks, config.blocks)
 

@@ -16,6 +16,7 @@ class Contestants(NamedTuple):
     emulated_gpus: bool
     # The same two steps made repeatable, for verification, where that would change their speed.
     repeatable: tuple[Opener, Opener] | None = None
+    one_host: Opener | None = None  # the stock step, with nothing on any other task
 
 
 class Trial(Protocol):
