@@ -13,6 +13,10 @@ class GraphError(GraphOptError):
     """A graph, or a file that should hold one, cannot be used."""
 
 
+class PassError(GraphOptError):
+    """A pass has a fault of its own. The library calls then keep the original."""
+
+
 class WorkloadError(GraphOptError):
     """A workload cannot be built, initialised or fed."""
 

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+FUNCTIONS = "functions"  # in a report, beside the passes: what the driver itself did
+
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -82,6 +84,15 @@ class Report:
         """The last reason that a pass gave for each subject."""
         return {skip.subject: skip for done in self.passes for skip in done.skipped}
 
+    def in_one_line(self) -> str:
+        """What changed, or why nothing did."""
+        made = [d for d in self.passes if d.rewrites and not d.only_prepares]
+        if made:
+            return "rewritten by " + "; ".join(f"{done.name} ({_kinds(done)})" for done in made)
+        reasons = Counter(skip.reason for done in self.passes for skip in done.skipped)
+        default = "nothing in it is sent, exchanged or updated in a way that a pass improves"
+        return f"unchanged, because {max(reasons, key=reasons.__getitem__, default=default)}"
+
     def __str__(self) -> str:
         lines = [
             f"nodes: {self.before.nodes} -> {self.after.nodes}; estimated transfers: "
@@ -90,12 +101,21 @@ class Report:
         if not self.before.transfers and not self.changed:
             lines.append("nothing to improve: no tensor moves between hosts or devices")
         for done in self.passes:
-            kinds = Counter(rewrite.kind for rewrite in done.rewrites)
-            made = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-            lines.append(f"{done.name}: {made or 'no rewrites'}")
+            lines.append(f"{done.name}: {_kinds(done) or 'no rewrites'}")
             reasons = Counter(skip.reason for skip in done.skipped)
             lines += [f"  left {count}: {reason}" for reason, count in reasons.most_common()]
         return "\n".join(lines)
+
+
+def _kinds(done: PassReport) -> str:
+    kinds = Counter(rewrite.kind for rewrite in done.rewrites)
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+
+
+def left_whole(name: str, reason: str) -> Report:
+    report = empty_report()
+    report.passes.append(PassReport(FUNCTIONS, skipped=[Skip(name, reason)]))
+    return report
 
 
 def empty_report() -> Report:

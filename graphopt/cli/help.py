@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from graphopt.config.export import as_text
-from graphopt.config.files import CONF_DIR, experiment_files, read_yaml
+from graphopt.config.files import experiment_files
+from graphopt.config.optimizer import optimizer_defaults
+from graphopt.config.plugins import load_plugins
 from graphopt.config.registry import registered
 from graphopt.config.workloads import WORKLOAD_SCHEMAS
 
@@ -25,6 +27,7 @@ Passes, in order. Set passes.<name>.<key>; enabled=false switches one off.
 Other keys: mode=benchmark|optimize  output=<path>  pipeline=[<name>,...]
   cluster=local|remote  cluster.{{ps,workers,gpus,spec,timeout_s}}  verify.steps
   timing.{{seconds,trace}}  tracking.{{enabled,uri,experiment}}
+  plugins=[<file.py>,...]  dump=<folder>
 
 Examples:
   {command} workload=many_features cluster.ps=4
@@ -39,9 +42,10 @@ Examples:
 
 
 def help_text() -> str:
-    optimizer = read_yaml(CONF_DIR / "optimizer.yaml")
+    optimizer = optimizer_defaults()
+    load_plugins([])
     passes = []
-    for name in (*optimizer.prepare, *optimizer.pipeline):
+    for name in dict.fromkeys([*optimizer.prepare, *optimizer.pipeline, *registered()]):
         keys = [item for item in registered()[name].defaults.items() if item[0] != "enabled"]
         passes.append(_row(f"  {name}", [f"{key}={as_text(value)}" for key, value in keys]))
     return _TEXT.format(

@@ -11,6 +11,7 @@ from graphopt.analysis.effects import Nodes, Traces, effects, needs, step_nodes
 from graphopt.analysis.lowering import lowered
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes, variable_of
+from graphopt.compiler.guard import raises_traffic, withdrawn
 from graphopt.compiler.pipeline import Pipeline
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import ConfigError, GraphError
@@ -22,9 +23,7 @@ from graphopt.graph.library import DATASET_LOOP, MAX_DEPTH, Library, passed_thro
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.protos import references
 from graphopt.graph.streams import has_streams, inherit_mark
-from graphopt.pass_report import PassReport, Report, combined, empty_report
-
-STAGE = "functions"  # its name in a report, beside the passes'
+from graphopt.pass_report import FUNCTIONS, PassReport, Report, combined, empty_report, left_whole
 
 
 class Compiler:
@@ -36,27 +35,24 @@ class Compiler:
 
     def __init__(self, library: Library, config: OptimizerConfig, portable: bool = False) -> None:
         self._library, self._config, self._portable = library, config, portable
-        self._pipeline = Pipeline(config)
         self._depth = 0
         self.streams_per_gpu = 1
 
     def graph(self, graph: Graph) -> Report:
         """Rewrites it in place. If the report has no change, go on with the original instead."""
         self.streams_per_gpu, graph.gpus = graph.streams_per_gpu, self._config.cluster.gpus
-        return self._prepared_graph(graph, list(self._pipeline.prepare(graph)))
+        pipeline = Pipeline(graph, self._config)
+        return self._finish(graph, pipeline, list(pipeline.prepare()))
 
     def callees(self, graph: Graph, names: Collection[str]) -> Report:
         """Rewrites the functions of the step's calls among `names`, and nothing of the graph."""
         self.streams_per_gpu = graph.streams_per_gpu
         check(graph)
-        stage, calls = PassReport(STAGE), [node for node in step_nodes(graph) if node.name in names]
+        stage, calls = (
+            PassReport(FUNCTIONS),
+            [node for node in step_nodes(graph) if node.name in names],
+        )
         return combined(empty_report(), [stage], self._functions_in(graph, calls, stage))
-
-    def left_whole(self, name: str, reason: str) -> Report:
-        report = empty_report()
-        report.passes.append(PassReport(STAGE))
-        report.passes[0].skip(name, reason)
-        return report
 
     def function(
         self,
@@ -86,14 +82,15 @@ class Compiler:
                 for node in body.nodes:
                     inherit_mark(node.proto, call.proto)
             prepared, devices = [], _devices(graph)
-            for done in self._pipeline.prepare(graph):
+            pipeline = Pipeline(graph, self._config)
+            for done in pipeline.prepare():
                 prepared.append(done)
                 if done.only_prepares:  # what it adds is still the user's own placement
                     devices = _devices(graph)
         except GraphError as error:
-            return name, self.left_whole(name, str(error))
+            return name, left_whole(name, str(error))
         self._depth += 1
-        report = self._prepared_graph(graph, prepared)
+        report = self._finish(graph, pipeline, prepared)
         self._depth -= 1
         if not report.changed:
             return name, report
@@ -115,11 +112,19 @@ class Compiler:
                 _refuse_gradients(graph)
         return self._library.add(body.to_function()), report
 
-    def _prepared_graph(self, graph: Graph, prepared: list[PassReport]) -> Report:
-        stage = PassReport(STAGE)
+    def _finish(self, graph: Graph, pipeline: Pipeline, prepared: list[PassReport]) -> Report:
+        stage = PassReport(FUNCTIONS)
         inner = self._functions_in(graph, step_nodes(graph), stage)
-        report = self._pipeline.run(graph)
+        report = pipeline.run()
         self.streams_per_gpu = max(self.streams_per_gpu, graph.streams_per_gpu)
+        # A loop's own traffic may grow so that its body's, in every turn, can fall. And mirrored
+        # workers must all keep one plan, whatever each estimates.
+        is_judged = self._config.is_default and not any(
+            n.op.startswith("Collective") for n in graph
+        )
+        hoisted = any(done.rewrites and not done.only_prepares for done in [*prepared, stage])
+        if is_judged and not hoisted and raises_traffic(report):
+            return withdrawn(report, FUNCTIONS, graph.name)
         return combined(report, [*prepared, stage], inner)
 
     def _functions_in(

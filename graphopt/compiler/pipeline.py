@@ -5,48 +5,61 @@ from collections.abc import Iterator
 
 from graphopt.analysis.check import check
 from graphopt.analysis.traffic import stats
+from graphopt.compiler.dump import Dump
 from graphopt.config.optimizer import OptimizerConfig
+from graphopt.config.plugins import failure
 from graphopt.config.registry import registered
-from graphopt.errors import GraphError
+from graphopt.errors import GraphError, GraphOptError, PassError
 from graphopt.graph.graph import Graph
 from graphopt.pass_report import PassReport, Report
 
 
 class Pipeline:
-    def __init__(self, config: OptimizerConfig) -> None:
-        self._main = config.enabled(config.pipeline)
-        # With nothing to prepare for, a graph stays as it is.
-        self._first = config.enabled(config.prepare) if self._main else []
-        self._settings = {name: config.settings(name) for name in (*self._first, *self._main)}
+    """The passes on one graph, which they edit in place."""
 
-    def prepare(self, graph: Graph) -> Iterator[PassReport]:
+    def __init__(self, graph: Graph, config: OptimizerConfig) -> None:
+        self._graph, self._config = graph, config
+        self._dump = Dump(config.dump, graph) if config.dump else None
+        if self._dump:
+            self._dump.write("input")
+
+    def prepare(self) -> Iterator[PassReport]:
         """Runs the passes that come before the graph's functions are visited, one at a time.
 
         The input is checked only after them, since inlining has every shape inferred anew.
         """
-        for name in self._first:
-            yield self._run(graph, name)
-        check(graph)
+        config = self._config
+        if config.enabled(config.pipeline):  # with nothing to prepare for, a graph stays as it is
+            yield from (self._run(name, checked=False) for name in config.enabled(config.prepare))
+        check(self._graph)
 
-    def run(self, graph: Graph) -> Report:
-        """Rewrites a prepared graph in place."""
-        before = stats(graph)
-        reports = [self._run_and_check(graph, name) for name in self._main]
-        return Report(before, stats(graph), reports, graph.layouts)
+    def run(self) -> Report:
+        before = stats(self._graph)
+        reports = [self._run(name) for name in self._config.enabled(self._config.pipeline)]
+        return Report(before, stats(self._graph), reports, self._graph.layouts)
 
-    def _run_and_check(self, graph: Graph, name: str) -> PassReport:
+    def _run(self, name: str, checked: bool = True) -> PassReport:
+        graph, report, settings = self._graph, PassReport(name), self._config.settings(name)
         start, version = time.perf_counter(), graph.version
-        report = self._run(graph, name)
-        if graph.version != version:
-            try:
-                check(graph)
-            except GraphError as error:
-                raise GraphError(f"the pass {name} left an invalid graph: {error}") from error
+        try:
+            registered()[name].function(graph, settings, report)
+        except GraphOptError:  # the user's mistake, unless the pass has tripped over its own edits
+            if checked:
+                self._check(name)
+            raise
+        except Exception as error:
+            raise PassError(f"the pass {name} {failure(error)}") from error
+        if graph.version != version and checked:
+            self._check(name)
+        if graph.version != version and not report.rewrites and not registered()[name].built_in:
+            report.rewrote("edit", graph.name)  # or the original would be kept
         report.seconds = time.perf_counter() - start
+        if self._dump:
+            self._dump.write(name)
         return report
 
-    def _run(self, graph: Graph, name: str) -> PassReport:
-        report, start = PassReport(name), time.perf_counter()
-        registered()[name].function(graph, self._settings[name], report)
-        report.seconds = time.perf_counter() - start
-        return report
+    def _check(self, name: str) -> None:
+        try:
+            check(self._graph)
+        except GraphError as error:
+            raise PassError(f"the pass {name} left an invalid graph: {error}") from error

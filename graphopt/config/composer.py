@@ -20,7 +20,9 @@ from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
 from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
 from graphopt.config.measuring import TimingConfig, VerifyConfig
-from graphopt.config.overrides import parse_override
+from graphopt.config.optimizer import plugins_in
+from graphopt.config.overrides import how_to_quote, parse_override
+from graphopt.config.plugins import load_plugins
 from graphopt.config.registry import pass_defaults
 from graphopt.config.schema import explain, short_errors, unknown
 from graphopt.errors import ConfigError
@@ -40,9 +42,7 @@ class Composer:
 
     def __init__(self, words: Sequence[str], config_dir: str | None = None) -> None:
         version.setbase("1.3")
-        # Untyped, so that a sweep's wrong value spoils one point and not the whole batch.
-        defaults = {"verify": asdict(VerifyConfig()), "timing": asdict(TimingConfig())}
-        ConfigStore.instance().store("other_defaults", pass_defaults() | defaults)
+        load_plugins([])
         search_path = create_config_search_path(str(CONF_DIR))
         if config_dir is not None:
             if not Path(config_dir).is_dir():
@@ -50,6 +50,9 @@ class Composer:
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
         self.hydra = Hydra("graphopt", ConfigLoaderImpl(search_path))
         self.words = [word for text in words if (word := _for_hydra(parse_override(text)))]
+        # Untyped, so that a sweep's wrong value spoils one point and not the whole batch.
+        defaults = {"verify": asdict(VerifyConfig()), "timing": asdict(TimingConfig())}
+        ConfigStore.instance().store("other_defaults", pass_defaults() | defaults)
 
     def compose(self, words: Sequence[str] | None = None, sweep: bool = False) -> DictConfig:
         """The config, Hydra's own node included. With `sweep`, swept keys keep their defaults."""
@@ -71,21 +74,24 @@ class Composer:
 
 def refuse_sweeps(words: Sequence[str]) -> None:
     for word in words:
-        if parse_override(word).is_sweep_override():
-            raise ConfigError(f"{word} is a sweep: add -m, or write a list as [a,b]")
+        if (parsed := parse_override(word)).is_sweep_override():
+            raise ConfigError(f"{word} is a sweep: add -m to run it. {how_to_quote(parsed)}")
 
 
 def _for_hydra(word: Override) -> str | None:
-    if word.key_or_group != "experiment" or word.is_delete():
-        return word.input_line
+    """Also loads the plugins that the word names, whose keys Hydra must know beforehand."""
     value = word.value()
     names = value.list if isinstance(value, ChoiceSweep) else [value]
-    stored = [
-        _store_experiment(name.text if isinstance(name, QuotedString) else str(name))
-        for name in names
-        if name is not None
-    ]
+    if word.key_or_group == "plugins":
+        load_plugins(_text(item) for each in names if isinstance(each, list) for item in each)
+    if word.key_or_group != "experiment" or word.is_delete():
+        return word.input_line
+    stored = [_store_experiment(_text(name)) for name in names if name is not None]
     return f"experiment={','.join(stored)}" if stored else None
+
+
+def _text(value: object) -> str:
+    return value.text if isinstance(value, QuotedString) else str(value)
 
 
 def _store_experiment(name: str) -> str:
@@ -93,6 +99,7 @@ def _store_experiment(name: str) -> str:
     option = re.sub(r"\W+", "_", re.sub(r"\.ya?ml$", "", name), flags=re.ASCII)
     option = option if option[:1].isalpha() else f"file_{option}"
     settings = read_yaml(find_experiment(name))
+    load_plugins(plugins_in(settings))
     ConfigStore.instance().store(option, settings, group="experiment", package="_global_")
     return option
 

@@ -17,9 +17,14 @@ CONF_DIR = DATA_DIR / "conf"
 
 def read_yaml(path: Path) -> DictConfig:
     try:
-        settings = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
+        return parse_yaml(path.read_bytes(), path)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_yaml(data: bytes, path: object) -> DictConfig:
+    try:
+        settings = OmegaConf.create(data.decode("utf-8-sig"))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None

@@ -1,12 +1,17 @@
 """What decides how a graph is rewritten. The defaults are in `conf/optimizer.yaml`."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, make_dataclass
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
+
+from omegaconf import DictConfig, ListConfig
 
 from graphopt.config.cluster import WorkerConfig
+from graphopt.config.files import CONF_DIR, read_yaml
+from graphopt.config.plugins import load_plugins
 from graphopt.config.registry import registered
-from graphopt.config.schema import unknown
+from graphopt.config.schema import plain, short_errors, unknown, validate
 from graphopt.errors import ConfigError
 
 
@@ -21,9 +26,11 @@ class Section(dict[str, Any]):
 
 @dataclass
 class OptimizerConfig:
+    plugins: list[str]
+    dump: str | None
     prepare: list[str]
     pipeline: list[str]
-    passes: Any  # a Section of Sections, once checked against `passes_schema`
+    passes: Any  # a Section of Sections, once it is checked
     cluster: WorkerConfig
 
     def __post_init__(self) -> None:
@@ -40,9 +47,10 @@ class OptimizerConfig:
     def settings(self, name: str) -> Any:
         """The pass's own dataclass, whose checks run now."""
         values = {key: value for key, value in self.passes[name].items() if key != "enabled"}
+        load_plugins(self.plugins)  # a config may have come from another process
         try:
             return registered()[name].settings(**values)
-        except ValueError as error:
+        except (ValueError, AssertionError) as error:
             raise ConfigError(f"passes.{name}: {error}") from None
 
     def enabled(self, names: Iterable[str]) -> list[str]:
@@ -51,12 +59,37 @@ class OptimizerConfig:
     def runs(self, name: str) -> bool:
         return name in self.enabled(self.pipeline)
 
+    @property
+    def is_default(self) -> bool:
+        """Whether the user has asked for nothing in particular."""
+        chosen = (self.passes[name] == registered()[name].defaults for name in self.pipeline)
+        return self.pipeline == list(optimizer_defaults().pipeline) and all(chosen)
+
     def to_dict(self) -> dict[str, Any]:
-        plain = asdict(self)
-        return plain | {"passes": {name: dict(each) for name, each in plain["passes"].items()}}
+        return cast(dict[str, Any], plain(asdict(self)))
 
 
-def passes_schema() -> type:
+@functools.cache
+def optimizer_defaults() -> DictConfig:
+    return read_yaml(CONF_DIR / "optimizer.yaml")
+
+
+def validate_with_passes[C: OptimizerConfig](
+    schema: type[C], settings: DictConfig, **sections: type
+) -> C:
+    """Plugins come first, since a launcher's process has not seen them yet."""
+    load_plugins(plugins_in(settings))
+    return validate(schema, settings, passes=_passes_schema(), **sections)
+
+
+def plugins_in(settings: DictConfig) -> list[object]:
+    """None if the key is malformed, which the schema then reports."""
+    with short_errors():
+        listed = settings.get("plugins")
+        return list(listed) if isinstance(listed, ListConfig) else []
+
+
+def _passes_schema() -> type:
     """A dataclass with a section for each registered pass: `enabled`, and its own keys."""
 
     def section(settings: type) -> type:

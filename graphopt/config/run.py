@@ -7,8 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 from graphopt.config.checks import one_of
 from graphopt.config.cluster import ClusterConfig
 from graphopt.config.measuring import TimingConfig, VerifyConfig
-from graphopt.config.optimizer import OptimizerConfig, passes_schema
-from graphopt.config.schema import short_errors, unknown, validate
+from graphopt.config.optimizer import OptimizerConfig, validate_with_passes
+from graphopt.config.schema import short_errors, unknown
 from graphopt.config.workloads import WORKLOAD_SCHEMAS, WorkloadConfig
 from graphopt.errors import ConfigError
 
@@ -46,4 +46,4 @@ def to_run_config(composed: DictConfig) -> RunConfig:
         name = str(OmegaConf.select(settings, "workload.name", throw_on_missing=True))
     if name not in WORKLOAD_SCHEMAS:
         raise unknown("workload", name, WORKLOAD_SCHEMAS)
-    return validate(RunConfig, settings, passes=passes_schema(), workload=WORKLOAD_SCHEMAS[name])
+    return validate_with_passes(RunConfig, settings, workload=WORKLOAD_SCHEMAS[name])

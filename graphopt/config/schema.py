@@ -1,10 +1,12 @@
 """Checks plain settings against a dataclass schema, with errors of a line or two."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from enum import Enum
 from typing import Any, cast, get_origin, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
@@ -97,6 +99,13 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def plain(settings: Any) -> Any:
+    """As YAML can hold them. A plugin's settings may have paths and enums."""
+    return json.loads(
+        json.dumps(settings, default=lambda v: v.name if isinstance(v, Enum) else str(v))
+    )
 
 
 def redact(text: str) -> str:

@@ -55,6 +55,7 @@ class Body:
         _mend_ties(graph_def.node)
 
         graph = self.graph = Graph(graph_def, closed=True, library=library)
+        graph.name = signature.name
         returned = (function.ret.get(arg.name, "") for arg in signature.output_arg)
         results = [_result(graph, graph.tensor(flat.get(name, name))) for name in returned]
         must_run = [graph.node(function.control_ret[key]) for key in sorted(function.control_ret)]

@@ -40,6 +40,7 @@ class Graph:
     def __init__(
         self, graph_def: Any, closed: bool = False, library: Library | None = None
     ) -> None:
+        self.name = "graph"  # or that of its function
         self.closed = closed  # a function's body: nothing inside it can be fetched or fed
         # For a body that a session may run in part: the outer roots that need each of its fetches.
         self.wanted_by: dict[str, frozenset[Node]] = {}
