@@ -10,8 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 import graphopt
-from graphopt.cluster.local import LocalCluster
-from graphopt.cluster.strategy import local_strategy
 
 FEATURES, ROWS, STEPS = 12, 10_000, 50
 
@@ -56,5 +54,5 @@ def train(strategy):
 
 if __name__ == "__main__":
     # On a real cluster, make the strategy from your own cluster resolver.
-    with LocalCluster({"ps": 2, "worker": 1}) as cluster:
-        train(local_strategy(cluster))
+    with graphopt.LocalCluster({"ps": 2, "worker": 1}) as cluster:
+        train(graphopt.local_strategy(cluster))

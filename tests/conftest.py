@@ -3,6 +3,7 @@ import shutil
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["GRAPHOPT_STRICT"] = "1"  # a fault must fail the test, not fall back to the original
 
 import absl.logging
 import pytest

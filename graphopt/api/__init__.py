@@ -1,6 +1,15 @@
-"""The library calls: one for graphs, one for `tf.function`s."""
+"""The library calls: for `tf.function`s, Keras models, monitored sessions and graphs."""
 
-from graphopt.api.functions import OptimizedFunction, optimize, optimize_fit
+from graphopt.api.fit import optimize_fit
+from graphopt.api.functions import OptimizedFunction, optimize
 from graphopt.api.graphs import Optimized, optimize_graph
+from graphopt.api.hook import session_hook
 
-__all__ = ["Optimized", "OptimizedFunction", "optimize", "optimize_fit", "optimize_graph"]
+__all__ = [
+    "Optimized",
+    "OptimizedFunction",
+    "optimize",
+    "optimize_fit",
+    "optimize_graph",
+    "session_hook",
+]

@@ -2,19 +2,21 @@
 
 import functools
 import inspect
-import os
 import threading
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from copy import copy
 from typing import Any
 
 import tensorflow as tf
 
 from graphopt import tf_private
-from graphopt.api.graphs import collection_paused
+from graphopt.api.fallback import attempt, log, logger
+from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
-from graphopt.config.loading import load_optimizer_config
+from graphopt.config.loading import Source
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import GraphError
 from graphopt.formats.function import Argument
@@ -23,22 +25,27 @@ from graphopt.graph.devices import Device
 from graphopt.graph.library import Library
 from graphopt.graph.node import Node
 from graphopt.graph.protos import shape_from_proto
-from graphopt.pass_report import Report
+from graphopt.pass_report import Report, left_whole
+
+# Other workers may not have had this one's fault, and all must exchange gradients in one way.
+_AGREED = "fuse_collectives"
+_tracing_with: ContextVar[OptimizerConfig | None] = ContextVar("tracing_with", default=None)
 
 
 def optimize(
     function: Callable[..., Any] | None = None,
     overrides: Sequence[str] = (),
-    config: str | os.PathLike[str] | OptimizerConfig | None = None,
+    config: Source = None,
 ) -> Any:
     """A `tf.function` that does what `function` does, with each trace rewritten to run faster.
 
     Use it as `step = optimize(step)`, `@optimize` or `@optimize(overrides=[...])`. A plain Python
     function is made a `tf.function` first. `overrides` are words as on the command line, and apply
-    on top of the YAML file `config`.
+    on top of `config`, a YAML file or a dict.
     """
-    settings = load_optimizer_config(overrides, config)
-    refuse_new_layouts(settings, "your program")
+    settings = None if is_disabled(config) else load_settings(overrides, config)
+    if settings:
+        refuse_new_layouts(settings, "your program")
     if function is None:
         return functools.partial(optimize, config=settings)
     if not callable(function):
@@ -48,31 +55,10 @@ def optimize(
         )
     if not isinstance(function, tf_private.Function):
         function = tf.function(function)
+    if settings is None:  # the program may still look at what an optimized function has
+        vars(function).update(original=function, reports=[], report=None)
+        return function
     return OptimizedFunction(function, settings)
-
-
-def optimize_fit(
-    model: Any,
-    overrides: Sequence[str] = (),
-    config: str | os.PathLike[str] | OptimizerConfig | None = None,
-) -> None:
-    """Has a tf_keras model's `fit` optimize its step, which is then `model.train_tf_function`."""
-    wrap = optimize(overrides=overrides, config=config)
-    if not hasattr(model, "train_tf_function"):
-        raise GraphError(
-            "optimize_fit takes a tf_keras model; with Keras 3, optimize a training loop's step"
-        )
-    make = types.MethodType(type(model).make_train_function, model)
-
-    def make_train_function(force: bool = False) -> Any:
-        make(force)
-        step = model.train_tf_function
-        if not model.run_eagerly and not isinstance(step, OptimizedFunction):
-            model.train_tf_function = wrap(step)
-            model.train_function = tf_private.keras_train_function(model, model.train_tf_function)
-        return model.train_function
-
-    model.make_train_function = make_train_function
 
 
 class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
@@ -125,6 +111,10 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         return OptimizedFunction, (self.original, self._settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            _tracing_with.get() is self._settings
+        ):  # its caller's rewrite takes it in, and knows more
+            return self.original(*args, **kwargs)
         return self._noting(super().__call__, args, kwargs)
 
     def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,12 +144,13 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         stand_ins = self._variables_among((args, kwargs))
         given = self._variables_among(getattr(self._caller, "given", None)) if stand_ins else []
         passed = {a.handle.ref(): b.handle for a, b in zip(stand_ins, given, strict=False)}
-        result = self.original(*args, **kwargs)
+        with _tracing_with.set(self._settings):
+            result = self.original(*args, **kwargs)
         graph = tf.compat.v1.get_default_graph()
         calls = [op for op in graph.get_operations() if op.type in ops.CALLS]
         if calls:
-            with collection_paused():
-                self.reports.append(_rewrite(calls[-1], passed, self._settings))
+            self.reports.append(_rewrite_or_keep(self.name, calls[-1], passed, self._settings))
+            log(self.name, self.reports[-1])
         return result
 
     def _variables_among(self, call: Any) -> list[Any]:
@@ -174,12 +165,28 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         return [variable for variable in found if not hasattr(variable, "values")]  # not mirrored
 
 
+def _rewrite_or_keep(
+    name: str, call: Any, passed: dict[Any, Any], settings: OptimizerConfig
+) -> Report:
+    with attempt(name, settings) as tried:
+        return _rewrite(call, passed, settings)
+    kept = left_whole(name, str(tried.fault))
+    if settings.runs(_AGREED):
+        alone = copy(settings)
+        alone.pipeline = [_AGREED]
+        with attempt(name, settings):
+            if (report := _rewrite(call, passed, alone)).changed:
+                logger.warning("%s still has %s applied, as its peers have", name, _AGREED)
+                return report
+    return kept
+
+
 def _rewrite(call: Any, passed: dict[Any, Any], settings: OptimizerConfig) -> Report:
     library = Library(tf_private.functions_of(call.graph))
     known, name = set(library), call.get_attr("f").name
     compiler = Compiler(library, settings, portable=True)
     if reason := library.why_whole(Node(call.node_def)) or _why_not_here():
-        return compiler.left_whole(name, reason)
+        return left_whole(name, reason)
     captured = {inner.ref(): outer for outer, inner in call.graph.captures} | passed
     arguments = [_describe(tensor, captured.get(tensor.ref())) for tensor in call.inputs]
     new_name, report = compiler.function(name, arguments, Device())

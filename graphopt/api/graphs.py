@@ -1,9 +1,6 @@
 """The library call for graphs."""
 
-import contextlib
-import gc
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +9,10 @@ from google.protobuf.message import EncodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
+from graphopt.api.fallback import attempt, log
+from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
-from graphopt.config.loading import load_optimizer_config
+from graphopt.config.loading import Source
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import GraphError
 from graphopt.formats.files import MAX_BYTES
@@ -21,8 +20,8 @@ from graphopt.formats.meta_graph import declare_meta_graph, output_names, to_met
 from graphopt.formats.saved_model import INIT_SIGNATURE, has_objects, keep_function_names
 from graphopt.graph.graph import Graph
 from graphopt.graph.protos import copy_of, node_name
-from graphopt.graph.streams import session_config
-from graphopt.pass_report import Report
+from graphopt.graph.streams import session_config, streams_in
+from graphopt.pass_report import Report, left_whole
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,19 @@ def optimize_graph(
     fetches: Sequence[Any],
     feeds: Sequence[Any] = (),
     overrides: Sequence[str] = (),
-    config: str | os.PathLike[str] | OptimizerConfig | None = None,
+    config: Source = None,
 ) -> Optimized:
     """Rewrites a copy of a tf.Graph, GraphDef or MetaGraphDef so that its step runs faster.
 
     `fetches` are the ops and tensors that you run, or their names. `feeds` are the tensors other
     than placeholders that you may feed. `overrides` are words as on the command line, and apply on
-    top of the YAML file `config`.
+    top of `config`, a YAML file or a dict.
     """
-    settings = load_optimizer_config(overrides, config)
     graph_def, meta = _protos(graph)
-    with collection_paused():
+    if is_disabled(config):
+        return _unchanged(graph_def, meta, "GRAPHOPT_DISABLE is set")
+    settings = load_settings(overrides, config)
+    with attempt("the graph", settings) as tried:
         editable = Graph(graph_def)
         if not (fetch_names := _names(fetches)):
             raise GraphError("fetches is empty: name the ops or tensors that a step runs")
@@ -65,8 +66,14 @@ def optimize_graph(
         if meta is not None:
             declare_meta_graph(editable, meta)
         report, rewritten, streams = _rewrite(editable, graph_def, meta, settings)
-    new_meta = None if meta is None else to_meta_graph_def(editable, meta, rewritten)
-    return Optimized(rewritten, new_meta, report, streams)
+        new_meta = None if meta is None else to_meta_graph_def(editable, meta, rewritten)
+        log("the graph", report)
+        return Optimized(rewritten, new_meta, report, streams)
+    return _unchanged(graph_def, meta, str(tried.fault))
+
+
+def _unchanged(graph_def: Any, meta: Any, reason: str) -> Optimized:
+    return Optimized(graph_def, meta, left_whole("graph", reason), streams_in(graph_def))
 
 
 def _rewrite(
@@ -83,25 +90,13 @@ def _rewrite(
         report = compiler.callees(graph, served)
     else:
         report = compiler.graph(graph)
-    if library and not report.changed:  # inlining alone gains nothing
+    if not report.changed:  # whatever was only prepared, or withdrawn, is dropped
         rewritten = copy_of(original)
     else:
         rewritten = graph.to_graph_def()
         if objects:
             keep_function_names(original, rewritten)
     return report, rewritten, compiler.streams_per_gpu
-
-
-@contextlib.contextmanager
-def collection_paused() -> Iterator[None]:
-    """The garbage collector would walk a large graph's objects many times and free nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _protos(graph: Any) -> tuple[Any, Any]:

@@ -110,13 +110,6 @@ def test_tf_keras_fit(job, steps_per_execution):
     assert_same(values(stock.variables), values(model.variables))
 
 
-def test_fit_of_keras_3_is_refused():
-    import keras
-
-    with pytest.raises(graphopt.GraphOptError, match="takes a tf_keras model"):
-        graphopt.optimize_fit(keras.Sequential())
-
-
 @on_coordinator
 def test_it_can_be_given_to_strategy_run(job):
     def build():
