@@ -3,11 +3,15 @@
 tests/functions/test_tf_private.py checks each item against the installed TensorFlow.
 """
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.core.function.polymorphism.function_type import from_structured_signature
+from tensorflow.python import _pywrap_tfe, pywrap_tfe
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
@@ -100,6 +104,38 @@ def partition_graphs_of(run: Any) -> Any:
         return context.export_run_metadata()
     finally:
         context.disable_run_metadata()
+
+
+def mirroring_on(devices: list[str]) -> Any:
+    """A scope for making a MultiWorkerMirroredStrategy, which would use one CPU device at most."""
+    kind = tf.DeviceSpec.from_string(devices[0]).device_type
+
+    def chosen(_: Any, resolver: Any, worker: str) -> tuple[tuple[str, ...], str]:
+        return tuple(worker + device for device in devices), kind
+
+    return mock.patch.object(CollectiveAllReduceExtended, "_initialize_local_devices", chosen)
+
+
+def connecting_without_the_gil() -> Any:
+    """A scope for the same. TensorFlow's binding keeps the GIL until every worker has come, so no
+    thread could confine the server or keep a deadline. ctypes lets go of it."""
+    library, pointer = ctypes.CDLL(_pywrap_tfe.__file__), ctypes.c_void_p
+    library.TF_NewStatus.restype, library.TF_Message.restype = pointer, ctypes.c_char_p
+    inside = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    def connect(handle: Any, server_def: bytes) -> None:
+        status, size = pointer(library.TF_NewStatus()), ctypes.c_size_t(len(server_def))
+        library.TFE_EnableCollectiveOps(
+            pointer(inside(handle, b"TFE_Context")), server_def, size, status
+        )
+        code, message = library.TF_GetCode(status), library.TF_Message(status).decode()
+        library.TF_DeleteStatus(status)
+        if code:
+            raise tf.errors.OpError(None, None, message, code)
+
+    return mock.patch.object(pywrap_tfe, "TFE_EnableCollectiveOps", connect)
 
 
 def loading_order(object_graph: Any) -> list[int]:

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,17 +36,40 @@ def gpus_present() -> int:
     return len(tf.config.list_physical_devices("GPU"))
 
 
+def require_gpus(gpus: int) -> None:
+    if (present := gpus_present()) < gpus:
+        raise ClusterError(f"the run needs {gpus} GPUs on a worker; this machine has {present}")
+
+
 def _device_config(gpus: int, streams: int) -> Any:
     """Logical GPUs, or without a GPU their stand-ins: CPU:1 for GPU:0, CPU:2 for GPU:1..."""
-    present = gpus_present() if gpus else 0
-    if not present:
+    if not (gpus and gpus_present()):
         return tf.compat.v1.ConfigProto(device_count={"CPU": 1 + gpus * streams, "GPU": 0})
-    if present < gpus:
-        raise ClusterError(f"the run needs {gpus} GPUs on a worker; this machine has {present}")
+    require_gpus(gpus)
     config = session_config(streams)
     config.gpu_options.allow_growth = True  # local workers share the GPUs
     config.gpu_options.visible_device_list = ",".join(map(str, range(gpus)))
     return config
+
+
+@contextlib.contextmanager
+def kept_on_loopback(port: int) -> Iterator[None]:
+    """For a strategy, which starts a server, offers no hook, and returns only once it has heard
+    from every task. A thread confines the server in the meantime."""
+    connected = threading.Event()
+
+    def watch() -> None:
+        while not (bind_listeners_to_loopback(port) or connected.wait(0.0002)):
+            pass
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        connected.set()
+        watcher.join()
+    confine_to_loopback(port)
 
 
 def confine_to_loopback(port: int) -> None:

@@ -1,43 +1,66 @@
-"""A ParameterServerStrategy on a local cluster."""
+"""Puts this process under a `tf.distribute` strategy, for good."""
 
+import contextlib
 import os
-import socket
-import threading
 from typing import Any
 
 import tensorflow as tf
 
-from graphopt.cluster.server import bind_listeners_to_loopback, confine_to_loopback
-from graphopt.cluster.tasks import Cluster
+from graphopt import tf_private
+from graphopt.cluster.local import loopback_address
+from graphopt.cluster.server import gpus_present, kept_on_loopback, require_gpus
+from graphopt.cluster.tasks import Cluster, Task, split_address
 
 
 def local_strategy(cluster: Cluster, variable_partitioner: Any = None) -> Any:
-    """Makes this process the cluster's coordinator, for good. No other host can reach it.
-
-    The strategy starts a server here that listens on every interface, and offers no hook. It
-    serves only once it has heard from every task, so a thread confines it in the meantime.
-    """
+    """Makes this process a local cluster's coordinator. No other host can reach it."""
     os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")  # lets it notice a lost worker
-    with socket.socket() as holder:  # bound but not listening, as LocalCluster holds its ports
-        holder.bind(("127.0.0.1", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port = holder.getsockname()[1]
-        spec = tf.train.ClusterSpec({**cluster.spec, "chief": [f"127.0.0.1:{port}"]})
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            spec, task_type="chief", task_id=0, rpc_layer="grpc"
-        )
-        connected = threading.Event()
+    with loopback_address() as address, kept_on_loopback(split_address(address)[1]):
+        resolver = _resolver(Cluster({**cluster.spec, "chief": [address]}), Task("chief", 0))
+        return tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
 
-        def watch() -> None:
-            while not (bind_listeners_to_loopback(port) or connected.wait(0.0002)):
-                pass
 
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner)
-        finally:
-            connected.set()
-            watcher.join()
-        confine_to_loopback(port)
-    return strategy
+def mirrored_strategy(cluster: Cluster, task: Task, gpus: int | None, loopback: bool) -> Any:
+    """Makes this process one of the cluster's mirrored workers, once they have all called it.
+
+    A lone worker gets what a program for one host would use: MirroredStrategy, or with one
+    device no strategy at all.
+    """
+    devices = _replica_devices(gpus)
+    if len(cluster.tasks) == 1:
+        if len(devices) == 1:
+            return tf.distribute.get_strategy()
+        return tf.distribute.MirroredStrategy(devices)
+    port = split_address(cluster.address(task))[1]
+    with (
+        kept_on_loopback(port) if loopback else contextlib.nullcontext(),
+        tf_private.mirroring_on(devices),
+        tf_private.connecting_without_the_gil(),
+    ):
+        return tf.distribute.MultiWorkerMirroredStrategy(_resolver(cluster, task))
+
+
+def _replica_devices(gpus: int | None) -> list[str]:
+    """That many GPUs, or all for None. Without a GPU, CPU:k+1 stands in for GPU:k."""
+    if gpus is None:
+        gpus = gpus_present()
+    if gpus and gpus_present():
+        require_gpus(gpus)
+        used = tf.config.list_physical_devices("GPU")[:gpus]
+        tf.config.set_visible_devices(used, "GPU")
+        for gpu in used:
+            tf.config.experimental.set_memory_growth(gpu, True)  # local workers share the GPUs
+        return [f"/device:GPU:{index}" for index in range(gpus)]
+    tf.config.set_visible_devices([], "GPU")
+    logical = [tf.config.LogicalDeviceConfiguration()] * (1 + gpus)
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+    return [f"/device:CPU:{index + 1}" for index in range(gpus)] or ["/device:CPU:0"]
+
+
+def _resolver(cluster: Cluster, task: Task) -> Any:
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster.spec),
+        task_type=task.job,
+        task_id=task.number,
+        rpc_layer="grpc",
+    )
