@@ -1,0 +1,196 @@
+"""All the sparse gradients of a message in two gathers: one of sizes, and one of data.
+
+The data is a row of 32-bit words. It has a region for each section's ids and one for each lane's
+rows, as long as the longest that any replica sends. The receiver picks the rows out in stock
+TensorFlow's order: for each table, replica after replica.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from graphopt.analysis.collectives import GROUP_SIZE, INSTANCE_KEY, SparseAllReduce
+from graphopt.analysis.shapes import constant
+from graphopt.graph.node import Node, Tensor
+from graphopt.passes.fuse_collectives.repeats import Format
+from graphopt.passes.fuse_collectives.rows import Rows
+from graphopt.passes.fuse_collectives.signature import SIGNED_SIZES, Link
+
+_WORD = 4
+# The lengths that the data may have: sixteen to each doubling.
+_LENGTHS = np.array([n << shift for shift in range(27) for n in range(16, 32)], np.int32)
+_KEY_PERIOD = 4_194_301  # a prime, whose product with the number of lengths fits an int32
+
+
+@dataclass(frozen=True)
+class _Region:
+    sent: Tensor
+    row: tuple[int, ...] | None  # None where only the run can tell
+    columns: range  # those of the sizes at which its tables start
+
+
+def exchange(
+    link: Link,
+    gradients: Sequence[SparseAllReduce],
+    formats: Sequence[Format],
+    after: Sequence[Node],
+    signed: NDArray[np.int32],
+) -> tuple[list[tuple[Tensor, Tensor]], Node]:
+    """The ids and the rows of each gradient from all replicas, and the node that brings them."""
+    layout: defaultdict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
+    for table, form in enumerate(formats):
+        lane = table if form.row is None else (form.dtype, form.row)
+        layout[form.id_dtype, form.is_summed].setdefault(lane, []).append(table)
+    sections = [list(lanes.values()) for lanes in layout.values()]
+
+    sent: list[Rows] = []
+    regions: list[_Region] = []
+    for lanes in sections:
+        ids = [gradients[table].ids for table in chain(*lanes)]
+        rows = Rows.of(link, ids, [[gradients[table].rows for table in lane] for lane in lanes])
+        if formats[lanes[0][0]].is_summed:
+            rows = rows.keyed() if all(map(_are_distinct, ids)) else rows.keyed().summed()
+        first = sum(sum(earlier.tables) + 1 for earlier in sent)
+        regions.append(_Region(rows.ids, (), range(first, first + len(ids))))
+        for lane, tensor, (start, stop) in zip(lanes, rows.lanes, pairwise(rows.edges), strict=True):
+            regions.append(_Region(tensor, formats[lane[0]].row, range(first + start, first + stop)))
+        sent.append(rows)
+
+    # Like stock's, the gathers start only once the gradients are there: a step that fails before
+    # then leaves no collective half done.
+    ready = [*after, *(region.sent.node for region in regions)]
+    bounds, agreed = _gather_sizes(link, [rows.bounds for rows in sent], ready, signed)
+    arrived, end = _gather_data(link, regions, bounds, agreed)
+
+    results: dict[int, tuple[Tensor, Tensor]] = {}
+    totals = link.host("Sum", bounds, 1)
+    shares = link.host.split(totals, [sum(rows.tables) + 1 for rows in sent], len(sent))
+    received = iter(arrived)
+    for lanes, rows, share in zip(sections, sent, shares, strict=True):
+        form = formats[lanes[0][0]]
+        rows = replace(rows, ids=next(received), bounds=share)
+        rows = replace(rows, lanes=tuple(next(received) for _ in lanes))
+        if form.is_summed:
+            rows = rows.summed().unkeyed(tf.as_dtype(form.id_dtype))
+        results |= zip(chain(*lanes), rows.by_table(), strict=True)
+    return [results[table] for table in range(len(gradients))], end
+
+
+def _are_distinct(ids: Tensor) -> bool:
+    """A bag's lookup takes each id once already."""
+    while ids.node.op in ("Identity", "Reshape"):
+        ids = ids.node.inputs[0]
+    return ids.node.op == "Unique" and not ids.port
+
+
+def _replicas(link: Link) -> int:
+    size = constant(link.device.graph, link.like.inputs[GROUP_SIZE])
+    assert size is not None
+    return int(size)
+
+
+def _gather_sizes(
+    link: Link, own: Sequence[Tensor], after: Sequence[Node], signed: NDArray[np.int32]
+) -> tuple[Tensor, Node]:
+    """Every section's bounds, with a column for each replica, and the check of their plans."""
+    host = link.host
+    gathered = link.send_signed(host.concat([signed, *own]), SIGNED_SIZES, after)
+    columns = host("Transpose", host("Reshape", gathered, [_replicas(link), -1]), [1, 0])
+    plans, bounds = host.split(columns, [len(signed), -1], 2)
+    agreed = link.require_equal(plans, signed[:, None])
+    return host.node("Identity", bounds, after=[agreed]).output(), agreed
+
+
+def _gather_data(
+    link: Link, regions: Sequence[_Region], bounds: Tensor, agreed: Node
+) -> tuple[list[Tensor], Node]:
+    """What all replicas sent in each region, without the padding."""
+    host, build, count = link.host, link.device, len(regions)
+    # A GPU keeps int32 tensors in host memory. A gather only copies, so any bits are safe.
+    carrier = tf.int32 if build is host else tf.float32
+    starts = host.gather(bounds, [region.columns.start for region in regions])
+    rows = host("Sub", host.gather(bounds, [region.columns.stop for region in regions]), starts)
+    capacities = host("Max", rows, 1)
+    words = host("Mul", capacities, host("Pack", [_row_words(link, each) for each in regions]))
+    used = host("Sum", words, 0, keep_dims=True)
+    rung = host("Reshape", host("LowerBound", _LENGTHS[None], host("ExpandDims", used, 0)), [1])
+    spans = host.concat([words, host("Sub", host.gather(_LENGTHS, rung), used)])
+
+    flats = [_encode(link, region.sent, carrier) for region in regions]
+    gaps = host("Sub", spans, host.concat([*build.node("ShapeN", flats).outputs, [0]]))
+    zeros = build("Fill", host("Sum", gaps, 0, keep_dims=True), build.constant(0, carrier))
+    *pads, rest = build.split(zeros, gaps, count + 1)
+    data = build.concat([*chain(*zip(flats, pads, strict=True)), rest])
+    gathered = link.send(data, [agreed], _instance_key(link, rung))
+
+    table = build("Reshape", gathered.output(), [_replicas(link), -1])
+    shares = build.node("SplitV", table, spans, 1, num_split=count + 1).outputs[:count]
+    picks = host.split(_order(link, regions, bounds, capacities), host("Sum", rows, 1), count)
+    arrived = []
+    for region, share, pick in zip(regions, shares, picks, strict=True):
+        picker = host if region.sent.dtype.is_integer else build
+        arrived.append(picker.gather(_decode(link, region, share), pick))
+    return arrived, gathered
+
+
+def _instance_key(link: Link, rung: Tensor) -> Tensor:
+    """TensorFlow holds a key to the shape that it first had, and every turn of a loop has the same
+    keys. So each length gets its own, among the negative ones, which tf.distribute never draws."""
+    host = link.host
+    call = host("Mul", host("FloorMod", link.like.inputs[INSTANCE_KEY], _KEY_PERIOD), len(_LENGTHS))
+    return host("Sub", -1, host("AddV2", call, host("Reshape", rung, [])))
+
+
+def _order(link: Link, regions: Sequence[_Region], bounds: Tensor, capacities: Tensor) -> Tensor:
+    """Where each row lies in its region of the gathered data, region after region."""
+    host = link.host
+    columns = np.array([column for region in regions for column in region.columns], np.int32)
+    owners = np.repeat(np.arange(len(regions), dtype=np.int32), [len(r.columns) for r in regions])
+    firsts = np.array([region.columns.start for region in regions], np.int32)[owners]
+    replicas = np.arange(_replicas(link), dtype=np.int32)
+    offsets = host("Mul", host.gather(capacities, owners[:, None]), replicas)
+    offsets = host("Sub", offsets, host.gather(bounds, firsts))
+    starts, stops = (
+        host("Reshape", host("AddV2", offsets, host.gather(bounds, each)), [-1])
+        for each in (columns, columns + 1)
+    )
+    return host.node("RaggedRange", starts, stops, 1).output(1)
+
+
+def _wire_dtype(tensor: Tensor) -> tf.DType:
+    return tf.float32 if tensor.dtype.size < _WORD else tensor.dtype
+
+
+def _row_shape(link: Link, region: _Region) -> Tensor:
+    shape = link.device("Shape", region.sent)
+    return link.host("StridedSlice", shape, [1], [0], [1], end_mask=1)
+
+
+def _row_words(link: Link, region: _Region) -> Tensor:
+    host, each = link.host, _wire_dtype(region.sent).size // _WORD
+    if region.row is None:
+        return host("Mul", host("Prod", _row_shape(link, region), 0), each)
+    return host.constant(math.prod(region.row) * each)
+
+
+def _encode(link: Link, tensor: Tensor, carrier: tf.DType) -> Tensor:
+    build = link.device
+    tensor = build.cast(tensor, _wire_dtype(tensor))
+    words = tensor if tensor.dtype == carrier else build("Bitcast", tensor, type=carrier)
+    return build("Reshape", words, [-1])
+
+
+def _decode(link: Link, region: _Region, words: Tensor) -> Tensor:
+    build, dtype = link.device, _wire_dtype(region.sent)
+    if dtype.size > _WORD:
+        words = build("Reshape", words, [-1, dtype.size // _WORD])
+    flat = words if words.dtype == dtype else build("Bitcast", words, type=dtype)
+    row = _row_shape(link, region) if region.row is None else None
+    shape = [-1, *(region.row or ())] if row is None else link.host.concat([[-1], row])
+    return build.cast(build("Reshape", flat, shape), region.sent.dtype)

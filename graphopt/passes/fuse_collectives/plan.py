@@ -1,0 +1,206 @@
+"""Which collectives travel together, and in what order.
+
+Each worker decides alone, and a trace with static shapes lacks edges that another has: a `Shape`
+becomes a constant. So the plan follows the flow of values and the sizes of variables, never the
+static shape of a tensor.
+"""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import batched, groupby
+
+import tensorflow as tf
+
+from graphopt.analysis.collectives import (
+    GROUP_KEY,
+    GROUP_SIZE,
+    AllReduce,
+    Collective,
+    Other,
+    SparseAllReduce,
+)
+from graphopt.analysis.shapes import constant, shapes
+from graphopt.graph import ops
+from graphopt.graph.graph import Graph
+from graphopt.graph.node import Node
+from graphopt.graph.order import topological
+from graphopt.passes.fuse_collectives import Settings
+
+type Message = tuple[int, ...]  # the places, in a replica's chain, of the collectives that it joins
+type Places = int  # a set of them, as bits
+
+_SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_OPTIONS = ("communication_hint", "timeout_seconds", "is_stateless")
+_REDUCE_OPTIONS = ("T", "final_op", "max_subdivs_per_device")
+
+
+def kind_of(graph: Graph, collective: Collective) -> Hashable:
+    """Equal for collectives that may be joined, and None for one that never is."""
+    if isinstance(collective, Other):
+        return None
+    node = collective.first
+    size, key = (constant(graph, node.inputs[port]) for port in (GROUP_SIZE, GROUP_KEY))
+    if size is None or key is None or size.ndim or key.ndim:
+        return None
+    names = _OPTIONS + (_REDUCE_OPTIONS if isinstance(collective, AllReduce) else ())
+    return node.op, int(size), int(key), *(node.attr(name).SerializeToString() for name in names)
+
+
+class Planner:
+    """Plans for the local replicas of one group, whose chains have the same kinds."""
+
+    def __init__(
+        self, graph: Graph, replicas: Sequence[Sequence[Collective]], settings: Settings
+    ) -> None:
+        self._graph, self._replicas, self._settings = graph, replicas, settings
+        self._kinds = [kind_of(graph, collective) for collective in replicas[0]]
+        self._is_sparse = [isinstance(collective, SparseAllReduce) for collective in replicas[0]]
+        self._place = {
+            node: place
+            for chain in replicas
+            for place, collective in enumerate(chain)
+            for node in collective.nodes
+        }
+
+    def messages(self) -> list[Message]:
+        """Every place once, in the order to run them."""
+        by_value, by_any = self._awaited(shapes_too=False), self._awaited(shapes_too=True)
+        updated = self._updated_variables()
+        messages: list[Message] = []
+        for is_fixed, run in groupby(range(len(self._kinds)), lambda p: self._kinds[p] is None):
+            places = list(run)
+            joined: list[Message] = []
+            if not is_fixed:
+                levels = self._levels(places, by_value)
+                if not _is_runnable(levels, by_any):
+                    levels = self._levels(places, by_any)
+                joined = [each for level in levels for each in self._join(level, updated)]
+            gains = any(len(message) > 1 or self.is_exchange(message) for message in joined)
+            messages += joined if gains else [(place,) for place in places]
+        return messages
+
+    def is_exchange(self, message: Message) -> bool:
+        is_sparse = self._is_sparse[message[0]] and self._kinds[message[0]] is not None
+        return is_sparse and len(message) >= self._settings.min_tables
+
+    def _awaited(self, shapes_too: bool) -> list[Places]:
+        """For each place, the nearest earlier ones that it needs, apart from the token's order."""
+        awaited = [0] * len(self._kinds)
+        after: dict[Node, Places] = {}
+        for node in topological(self._graph):
+            sources = [tensor.node for tensor in node.inputs]
+            if node.op in _SHAPE_ONLY and not shapes_too:
+                sources = []
+            place = self._place.get(node)
+            sources += [c for c in node.controls if place is None or c not in self._place]
+            after[node] = _union(after[source] for source in sources)
+            if place is not None:
+                awaited[place] |= after[node] & ~(1 << place)
+                after[node] = 1 << place
+        return awaited
+
+    def _levels(self, places: list[int], awaited: list[Places]) -> list[list[int]]:
+        """Independent sets, first to last, with each collective as late as it can be.
+
+        A count that is constant in one trace is thus level with the sum that it divides.
+        """
+        runs: list[list[int]] = []  # sparse gradients that were reduced together stay together
+        for place in places:
+            follows = runs and self._is_sparse[place] and self._is_sparse[place - 1]
+            if follows and not awaited[place] >> runs[-1][0]:
+                runs[-1].append(place)
+            else:
+                runs.append([place])
+        heights: defaultdict[int, int] = defaultdict(int)
+        levels: defaultdict[int, list[int]] = defaultdict(list)
+        for run in reversed(runs):
+            height = max(heights[place] for place in run)
+            levels[height] += run
+            for earlier in _places(_union(awaited[place] for place in run)):
+                heights[earlier] = max(heights[earlier], height + 1)
+        return [sorted(levels[height]) for height in sorted(levels, reverse=True)]
+
+    def _join(self, level: list[int], updated: list[dict[Node, Places]]) -> list[Message]:
+        """A level's messages. Buckets go first, since each can leave as soon as it is full."""
+        settings, whole = self._settings, _union(1 << place for place in level)
+        alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for place in level:
+            alike[self._kinds[place]].append(place)
+        buckets: list[int] = []
+        shared: list[Message] = []
+        exchanges: list[Message] = []
+        for places in alike.values():
+            if self._is_sparse[places[0]]:
+                for tables in batched(places, settings.max_tables, strict=False):
+                    exchanges += [tables] if self.is_exchange(tables) else zip(tables)
+                continue
+            # A weight, unlike a moving average, also feeds the reductions beside its own.
+            weights = {
+                place: [v for v, fed in updated[place].items() if fed & whole & ~(1 << place)]
+                for place in places
+            }
+            alone = [place for place in places if weights[place]]
+            if alone and self._bytes_of(weights[alone[-1]]) <= settings.max_bucket_bytes:
+                alone.pop()
+            buckets += alone
+            if rest := sorted({*places} - {*alone}):
+                shared.append(tuple(rest))
+        return [*zip(sorted(buckets)), *shared, *exchanges]
+
+    def _updated_variables(self) -> list[dict[Node, Places]]:
+        """For each dense all-reduce, the variables that its result is written to, with the places
+        that each one's value feeds."""
+        graph, order = self._graph, topological(self._graph)
+        made_from: dict[Node, Places] = {}
+        feeds: defaultdict[Node, Places] = defaultdict(int)
+        for node in order:
+            place = self._place.get(node)
+            own = _union(made_from[source] for source in _value_sources(node))
+            made_from[node] = own if place is None else (not self._is_sparse[place]) << place
+        for node in reversed(order):
+            if node in self._place:
+                feeds[node] |= 1 << self._place[node]
+            for source in _value_sources(node):
+                feeds[source] |= feeds[node]
+        updated: list[dict[Node, Places]] = [{} for _ in self._kinds]
+        for node in order:
+            if ops.has_effect(node.op) and node not in self._place:
+                for variable in (t.node for t in node.inputs if t.node.op == "VarHandleOp"):
+                    for place in _places(made_from[node]):
+                        updated[place][variable] = feeds[variable]
+        return updated
+
+    def _bytes_of(self, variables: list[Node]) -> float:
+        """On one replica."""
+        total = 0
+        for variable in variables:
+            dims = shapes(self._graph).stored(variable.output()) or ()
+            size = tf.as_dtype(variable.attr("dtype").type).size
+            total += size * math.prod(dim or 1 for dim in dims)
+        return total / len(self._replicas)
+
+
+def _is_runnable(levels: list[list[int]], awaited: list[Places]) -> bool:
+    pending = 0
+    for level in reversed(levels):
+        pending |= _union(1 << place for place in level)
+        if any(awaited[place] & pending for place in level):
+            return False
+    return True
+
+
+def _value_sources(node: Node) -> list[Node]:
+    return [] if node.op in _SHAPE_ONLY else [tensor.node for tensor in node.inputs]
+
+
+def _union(sets: Iterable[Places]) -> Places:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def _places(bits: Places) -> Iterator[int]:
+    while bits:
+        yield (place := bits.bit_length() - 1)
+        bits ^= 1 << place

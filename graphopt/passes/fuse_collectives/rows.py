@@ -1,0 +1,90 @@
+"""The sparse gradients of many tables as a few tensors, so that no op is needed for each table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import tensorflow as tf
+
+from graphopt.graph.node import Tensor
+from graphopt.passes.fuse_collectives.signature import Link
+
+# A key is a table's number above an id. Ids beyond these bits are clipped, and so stay bad ids.
+_ID_BITS = 40
+_ID_MASK, _ID_ZERO = (1 << _ID_BITS) - 1, 1 << _ID_BITS - 1
+MOST_ROWS = _ID_ZERO - 1
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Ids and rows, table after table. Neighbours of one dtype and width share a lane."""
+
+    link: Link
+    tables: tuple[int, ...]  # how many are in each lane
+    ids: Tensor  # or keys
+    bounds: Tensor  # where each table starts in `ids`, and the last one ends
+    lanes: tuple[Tensor, ...]
+
+    @classmethod
+    def of(cls, link: Link, ids: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]]) -> Rows:
+        build = link.device
+        counts = link.host.concat([[0], *build.node("ShapeN", ids).outputs])
+        bounds = link.host("Cumsum", counts, 0)
+        joined = tuple(map(build.concat, lanes))
+        return cls(link, tuple(map(len, lanes)), build.concat(ids), bounds, joined)
+
+    @property
+    def edges(self) -> list[int]:
+        """The first table of each lane, and then the number of tables."""
+        return [0, *accumulate(self.tables)]
+
+    def keyed(self) -> Rows:
+        """With keys in place of ids."""
+        host = self.link.host
+        ids = host.cast(self.ids, tf.int64)
+        if self.ids.dtype == tf.int64:
+            ids = host("Maximum", host("Minimum", ids, MOST_ROWS), -_ID_ZERO)
+        ends = host("Slice", self.bounds, [1], [-1])
+        table = self._search("UpperBound", ends, host("Range", 0, host("Size", self.ids), 1))
+        return replace(self, ids=host("AddV2", ids, host.gather(self._starts() + _ID_ZERO, table)))
+
+    def unkeyed(self, dtype: tf.DType) -> Rows:
+        host = self.link.host
+        ids = host("Sub", host("BitwiseAnd", self.ids, _ID_MASK), _ID_ZERO)
+        return replace(self, ids=host.cast(ids, dtype))
+
+    def summed(self) -> Rows:
+        """With one row for each key. Unique keeps their order, so tables stay together."""
+        host, count = self.link.host, len(self.tables)
+        keys, slots = host.node("Unique", self.ids).outputs
+        bounds = self._search("LowerBound", keys, host.constant(self._starts()))
+        starts = host.gather(bounds, self.edges)
+        sizes = host.node("Unpack", self._lengths(starts), num=count).outputs
+        shares = host.split(slots, self._lengths(host.gather(self.bounds, self.edges)), count)
+        firsts = host.node("Unpack", starts, num=count + 1).outputs
+        shares[1:] = [host("Sub", *pair) for pair in zip(shares[1:], firsts[1:-1], strict=True)]
+        lanes = zip(self.lanes, shares, sizes, strict=True)
+        sums = tuple(self.link.device("UnsortedSegmentSum", *lane) for lane in lanes)
+        return replace(self, ids=keys, bounds=bounds, lanes=sums)
+
+    def by_table(self) -> list[tuple[Tensor, Tensor]]:
+        """The ids and the rows of each."""
+        host, counts = self.link.host, self._lengths(self.bounds)
+        shares = host.split(counts, self.tables, len(self.tables))
+        lanes = zip(self.lanes, shares, self.tables, strict=True)
+        rows = [part for lane in lanes for part in self.link.device.split(*lane)]
+        return list(zip(host.split(self.ids, counts, len(rows)), rows, strict=True))
+
+    def _starts(self) -> np.ndarray:
+        return np.arange(sum(self.tables) + 1, dtype=np.int64) << _ID_BITS
+
+    def _lengths(self, bounds: Tensor) -> Tensor:
+        host = self.link.host
+        starts = host("StridedSlice", bounds, [0], [-1], [1])
+        return host("Sub", host("Slice", bounds, [1], [-1]), starts)
+
+    def _search(self, op: str, ordered: Tensor, values: Tensor) -> Tensor:
+        host = self.link.host
+        found = host(op, host("ExpandDims", ordered, 0), host("ExpandDims", values, 0))
+        return host("Reshape", found, [-1])
