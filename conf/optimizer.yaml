@@ -1,5 +1,5 @@
 # The passes, for the command and the library calls alike. Their own settings are in passes/.
 prepare: [inline_calls, share_reads, drop_idle_reads, hoist_reads]  # before functions are visited
-pipeline: [push_down, fuse_and_shard, assign_streams, fuse_transfers, coalesce_control]
+pipeline: [fuse_collectives, push_down, fuse_and_shard, assign_streams, fuse_transfers, coalesce_control]
 plugins: []  # files or modules that register passes of your own
 dump: null   # a folder that gets the graph after each pass, for TensorBoard

@@ -3,8 +3,10 @@
 tests/functions/test_tf_private.py checks each item against the installed TensorFlow.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -12,6 +14,7 @@ import tensorflow as tf
 from tensorflow.core.function.polymorphism.function_type import from_structured_signature
 from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
@@ -90,6 +93,52 @@ def redirect_call(call: Any, name: str, functions: Iterable[Any]) -> None:
         callees = list(graph._functions.values())
         graph._add_function(AtomicFunction(signature.name, runtime, kind, callees))
     call._set_func_attr("f", name)
+
+
+@contextlib.contextmanager
+def instance_keys_in_blocks(graph: Any) -> Iterator[None]:
+    """Has the trace `graph` draw each replica's collective instance keys at once.
+
+    TensorFlow draws them one by one in Python at every call: five for each sparse gradient. The
+    counters move just as far, so optimized and plain functions can be called in turn.
+    """
+    capture = graph.capture_call_time_value
+    blocks: dict[Any, _KeyBlock] = {}
+
+    def capture_in_block(closure: Any, spec: Any, **options: Any) -> Any:
+        launcher: Any = getattr(closure, "__self__", None)
+        if not isinstance(launcher, CollectiveReplicaLauncher):
+            return capture(closure, spec, **options)
+        counter = launcher._collective_keys, launcher._group_key, launcher._device
+        if counter not in blocks:
+            blocks[counter] = _KeyBlock(*counter)
+            blocks[counter].first = capture(blocks[counter].draw, spec)
+        return blocks[counter].extend()
+
+    with mock.patch.object(graph, "capture_call_time_value", capture_in_block):
+        yield
+
+
+@dataclass
+class _KeyBlock:
+    keys: Any
+    group: int
+    device: str
+    first: Any = None
+    size: int = 0
+
+    def extend(self) -> Any:
+        self.size += 1
+        with tf.device("CPU:0"):
+            return tf.raw_ops.AddV2(x=self.first, y=self.size - 1)
+
+    def draw(self) -> Any:
+        with self.keys._lock:
+            counters = self.keys._instance_key_table[self.group]
+            first = counters[self.device]
+            counters[self.device] += self.size
+        with tf.device("CPU:0"):
+            return tf.constant(first, tf.int32)
 
 
 def partition_graphs_of(run: Any) -> Any:

@@ -119,7 +119,9 @@ def _compared_lengths(test: Node) -> Node | None:
 
 def _pads_and_gathers(function: Any) -> bool:
     made = Counter(proto.op for proto in function.node_def)
-    return made[GATHER] == made["Pad"] == 2 and all(ops.is_pure(op) for op in made.keys() - {GATHER})
+    return made[GATHER] == made["Pad"] == 2 and all(
+        ops.is_pure(op) for op in made.keys() - {GATHER}
+    )
 
 
 def _results(function: Any, passed: dict[str, Tensor]) -> list[tuple[bool, Tensor]] | None:

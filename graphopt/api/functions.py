@@ -144,9 +144,9 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         stand_ins = self._variables_among((args, kwargs))
         given = self._variables_among(getattr(self._caller, "given", None)) if stand_ins else []
         passed = {a.handle.ref(): b.handle for a, b in zip(stand_ins, given, strict=False)}
-        with _tracing_with.set(self._settings):
-            result = self.original(*args, **kwargs)
         graph = tf.compat.v1.get_default_graph()
+        with _tracing_with.set(self._settings), tf_private.instance_keys_in_blocks(graph):
+            result = self.original(*args, **kwargs)
         calls = [op for op in graph.get_operations() if op.type in ops.CALLS]
         if calls:
             self.reports.append(_rewrite_or_keep(self.name, calls[-1], passed, self._settings))

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphopt.analysis.check import check
+from graphopt.analysis.collectives import sparse_all_reduce
 from graphopt.analysis.effects import Nodes, Traces, effects, needs, step_nodes
 from graphopt.analysis.lowering import lowered
 from graphopt.analysis.placement import placement
@@ -136,6 +137,8 @@ class Compiler:
         for node in [
             node for node in nodes if node.op in ops.FUNCTIONAL or node.op == DATASET_LOOP
         ]:
+            if sparse_all_reduce(graph, node):  # fuse_collectives must find it as it was traced
+                continue
             reason = self._library.why_whole(node)
             if reason or self._depth == MAX_DEPTH:
                 stage.skip(node.name, reason or "it is nested too deeply")

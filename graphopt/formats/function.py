@@ -200,9 +200,14 @@ def _drop_implied_controls(graph: Graph, hub: Node) -> None:
     implied: set[Node] = set()
     pending = list(hub.controls)
     while pending:
-        # One result of a call, a loop or a branch says nothing of its other inputs and effects.
-        if (node := pending.pop()).op not in ops.FUNCTIONAL:
-            sources = {s for s in node.sources() if s.op not in ops.FUNCTIONAL} - implied
+        if _implies(node := pending.pop()):
+            sources = set(filter(_implies, node.sources())) - implied
             implied |= sources
             pending += sources
     graph.rewire(hub, controls=[control for control in hub.controls if control not in implied])
+
+
+def _implies(node: Node) -> bool:
+    """One result of a call, a loop or a branch says nothing of its other inputs and effects. And
+    collectives may yet be put in another order."""
+    return node.op not in ops.FUNCTIONAL and not node.op.startswith("Collective")

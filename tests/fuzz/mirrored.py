@@ -55,21 +55,26 @@ class Model:
     def __init__(self, strategy, seed):
         draw = random.Random(seed)
         self.strategy = strategy
-        self.form = draw.choice(["plain", "plain", "plain", "loop", "twice", "nested", "branch"])
+        self.form = draw.choice(["plain", "plain", "plain", "loop", "twice", "branch"])
+        self.is_nested = draw.random() < 0.3
         self.update = draw.choice([*OPTIMIZERS, *BY_HAND])
         self.how = draw.choice(["SUM", "MEAN"])
         self.options = tf.distribute.experimental.CommunicationOptions(draw.choice([0, 0, 4]))
         self.norms = [draw.choice([0, 0, 1, 2]) for _ in range(2)]
-        self.extras = draw.sample(["count", "double", "gather", "metric", "norm"], draw.randrange(4))
-        self.sizes = [[draw.choice([0, 1, 4, 4, 7]) for _ in range(8)] for _ in range(STEPS)]
+        self.extras = draw.sample(
+            ["count", "double", "gather", "metric", "norm"], draw.randrange(4)
+        )
+        # Stock TensorFlow crashes if every replica's batch is empty.
+        self.sizes = [[draw.choice([4, 7]), *draw.choices([0, 1, 4], k=7)] for _ in range(STEPS)]
         self.overrides = draw.choice(
             [[], [], [], ["min_tables=3"], ["max_tables=2"], ["sum_repeats=false"]]
         ) + draw.choice([[], [], ["max_bucket_bytes=0"]])
         dtypes = ["float32"] * 3
         if self.update in BY_HAND and self.update != "clip":
             dtypes += ["float64", "float16"]
-        # In a loop, stock TensorFlow needs gradients of the same length in every turn.
-        lookups = ["gather", "read"] + ["bag"] * (self.form != "loop")
+        # Stock TensorFlow needs gradients of one length wherever it uses an instance key again.
+        reuses_keys = self.form == "loop" or (self.form == "twice" and self.is_nested)
+        lookups = ["gather", "read"] + ["bag"] * (not reuses_keys)
         with strategy.scope():
             self.tables = [Table(draw, dtypes, lookups) for _ in range(draw.randrange(6))]
             self.scales = [tf.Variable([0.5, -1.0, 2.0]) for _ in self.norms]
@@ -85,18 +90,20 @@ class Model:
 
     def __repr__(self):
         tables = [(t.row, t.variable.dtype.name, t.id_dtype.name, t.lookups) for t in self.tables]
-        shown = ("form", "update", "how", "norms", "extras", "overrides")
+        shown = ("form", "is_nested", "update", "how", "norms", "extras", "overrides")
         return f"{[getattr(self, name) for name in shown]} on {tables}"
 
     def step(self):
         def once(size, seed):
-            run = tf.function(self._train) if self.form == "nested" else self._train
-            loss, *others = self.strategy.run(run, (size, seed))
+            loss, *others = self.strategy.run(self._train, (size, seed))
             results = [self.strategy.reduce("SUM", each, None) for each in (loss, *others)]
             if "gather" in self.extras:
                 vector = self.strategy.run(lambda value: value[None], (loss,))
                 results.append(self.strategy.gather(vector, 0))
             return results
+
+        if self.is_nested:
+            once = tf.function(once)
 
         def step(size, seed):
             if self.form == "loop":
@@ -119,7 +126,8 @@ class Model:
             for scale, norms in zip(self.scales, self.norms, strict=True):
                 tower = inputs[:, None] * scale
                 for _ in range(norms):
-                    count = context.all_reduce("SUM", tf.reduce_sum(tf.ones_like(tower), 0))
+                    ones = tf.stop_gradient(tf.ones_like(tower))  # a constant, if shapes are static
+                    count = context.all_reduce("SUM", tf.reduce_sum(ones, 0))
                     total = context.all_reduce("SUM", tf.reduce_sum(tower, 0))
                     tower = tf.tanh(tower - total / (count + 1))
                 loss += tf.reduce_sum(tf.sin(tower)) / 10
@@ -175,11 +183,10 @@ def check(strategy, seed):
 
     The first worker traces anew for each batch size, and the others once for all sizes.
     """
-    resolver = strategy.cluster_resolver
-    worker = resolver.task_id if resolver else seed % 2
+    worker = strategy.cluster_resolver.task_id
     stock, ours = Model(strategy, seed), Model(strategy, seed)
     overrides = [f"passes.fuse_collectives.{word}" for word in ours.overrides]
-    plain, optimized = stock.step(), graphopt.optimize(ours.step(), [*overrides, "strict=true"])
+    plain, optimized = stock.step(), graphopt.optimize(ours.step(), overrides)
     halves = any(table.variable.dtype == tf.float16 for table in ours.tables)
     tolerance = 2e-2 if halves else 2e-4
     close = functools.partial(

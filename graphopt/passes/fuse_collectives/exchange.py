@@ -58,8 +58,12 @@ def exchange(
             rows = rows.keyed() if all(map(_are_distinct, ids)) else rows.keyed().summed()
         first = sum(sum(earlier.tables) + 1 for earlier in sent)
         regions.append(_Region(rows.ids, (), range(first, first + len(ids))))
-        for lane, tensor, (start, stop) in zip(lanes, rows.lanes, pairwise(rows.edges), strict=True):
-            regions.append(_Region(tensor, formats[lane[0]].row, range(first + start, first + stop)))
+        for lane, tensor, (start, stop) in zip(
+            lanes, rows.lanes, pairwise(rows.edges), strict=True
+        ):
+            regions.append(
+                _Region(tensor, formats[lane[0]].row, range(first + start, first + stop))
+            )
         sent.append(rows)
 
     # Like stock's, the gathers start only once the gradients are there: a step that fails before

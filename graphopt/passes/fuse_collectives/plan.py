@@ -17,6 +17,7 @@ import tensorflow as tf
 from graphopt.analysis.collectives import (
     GROUP_KEY,
     GROUP_SIZE,
+    INSTANCE_KEY,
     AllReduce,
     Collective,
     Other,
@@ -70,10 +71,10 @@ class Planner:
         by_value, by_any = self._awaited(shapes_too=False), self._awaited(shapes_too=True)
         updated = self._updated_variables()
         messages: list[Message] = []
-        for is_fixed, run in groupby(range(len(self._kinds)), lambda p: self._kinds[p] is None):
+        for uses, run in groupby(range(len(self._kinds)), self._key_uses):
             places = list(run)
             joined: list[Message] = []
-            if not is_fixed:
+            if uses:
                 levels = self._levels(places, by_value)
                 if not _is_runnable(levels, by_any):
                     levels = self._levels(places, by_any)
@@ -85,6 +86,16 @@ class Planner:
     def is_exchange(self, message: Message) -> bool:
         is_sparse = self._is_sparse[message[0]] and self._kinds[message[0]] is not None
         return is_sparse and len(message) >= self._settings.min_tables
+
+    def _key_uses(self, place: int) -> int:
+        """0 for a collective that stays where it is.
+
+        All calls of one tf.function in a trace have the same instance keys, and a key must keep
+        its shape. So such a call's collectives are joined among themselves, alike in each call.
+        """
+        if self._kinds[place] is None:
+            return 0
+        return len(self._graph.consumers(self._replicas[0][place].first.inputs[INSTANCE_KEY]))
 
     def _awaited(self, shapes_too: bool) -> list[Places]:
         """For each place, the nearest earlier ones that it needs, apart from the token's order."""

@@ -12,12 +12,13 @@ from graphopt.passes.fuse_collectives.signature import SIGNED_SUM, Link
 
 
 def reduce_together(
-    link: Link, reduces: Sequence[Node], after: Sequence[Node], signed: NDArray[np.int32] | None
+    link: Link,
+    reduces: Sequence[Node],
+    after: Sequence[Node],
+    plan: NDArray[np.int32],
+    is_first: bool,
 ) -> tuple[dict[Tensor, Tensor], Node]:
-    """What replaces each result, and the node after which all have arrived.
-
-    `signed` is the plan's fingerprint, if this message is to carry it.
-    """
+    """What replaces each result, and the node after which all have arrived."""
     build, graph = link.device, link.device.graph
     given: dict[Tensor, Tensor] = {}  # by the result that it becomes
     flats: list[Tensor] = []
@@ -29,17 +30,15 @@ def reduce_together(
         else:
             given[reduce.output()] = reduce.inputs[DATA]
             flats.append(build("Reshape", reduce.inputs[DATA], [-1]))
-    if signed is None:
-        total = link.send(build.concat(flats), after).output()
-    else:
-        # A sum of zeros is exact in any dtype, so each bit goes beside its complement.
-        bits = np.unpackbits(np.concat([signed, ~signed]).view(np.uint8)).astype(bool)
-        flats.append(build.constant(bits, flats[0].dtype))
-        total = build("Reshape", link.send_signed(build.concat(flats), SIGNED_SUM, after), [-1])
+    # A sum of zeros is exact in any dtype, so each bit goes beside its complement.
+    bits = np.unpackbits(np.concat([plan, ~plan]).view(np.uint8)).astype(bool)
+    flats.append(build.constant(bits, flats[0].dtype))
+    total = build("Reshape", link.send_signed(build.concat(flats), SIGNED_SUM, after), [-1])
     sizes = link.host.concat(build.node("ShapeN", flats).outputs)
-    pieces, end = build.split(total, sizes, len(flats)), total.node
-    if signed is not None:
-        end = link.require_equal(link.host("NotEqual", pieces.pop(), 0), bits)
+    *pieces, plans = build.split(total, sizes, len(flats))
+    end = total.node
+    if is_first:  # one check is enough, and makes a GPU wait for its host
+        end = link.require_equal(link.host("NotEqual", plans, 0), bits)
         pieces = build.node("IdentityN", pieces, after=[end]).outputs
     results = {}
     for (old, source), piece in zip(given.items(), pieces, strict=True):

@@ -62,8 +62,8 @@ class _Fusion:
         self._start = next(changed, len(numbered))
         self._formats = {
             message: [format_of(graph, self._sparse(p), settings.sum_repeats) for p in message]
-            for number, message in numbered
-            if planner.is_exchange(message) or (number == self._start and self._sparse(message[0]))
+            for message in self._messages
+            if planner.is_exchange(message)
         }
         kinds = [kind_of(graph, each) for each in replicas[0]]
         self._fingerprint = fingerprint((astuple(settings), kinds, self._messages, self._formats))
@@ -96,17 +96,16 @@ class _Fusion:
         graph, start = self._graph, self._start
         order = {node for each in chain for node in each.nodes}
         # The signed message takes the key of stock's, where a worker on another plan will meet it.
-        pair = [chain[start].first, chain[self._messages[start][0]].first]
-        keys = {node: other.inputs[INSTANCE_KEY] for node, other in (pair, pair[::-1])}
-        for node, key in keys.items():
-            graph.substitute(node, {node.inputs[INSTANCE_KEY]: key})
+        key, own = (chain[p].first.inputs[INSTANCE_KEY] for p in (start, self._messages[start][0]))
+        graph.redirect({key: own, own: key})
         previous = [chain[start - 1].nodes[-1]] if start else []
         for number, message in enumerate(self._messages[start:], start):
             members = [chain[place] for place in message]
             first = members[0].first
             waits = [c for each in members for c in _controls(each) if c not in order]
-            if number > start and len(message) == 1 and message not in self._formats:
-                stays = kind_of(graph, members[0]) is None  # no message passes it
+            stays = kind_of(graph, members[0]) is None  # no message passes it
+            is_signed = not stays and first.inputs[INSTANCE_KEY] == key
+            if len(message) == 1 and not is_signed and message not in self._formats:
                 graph.rewire(first, controls=[*(first.controls if stays else waits), *previous])
                 previous = [members[0].nodes[-1]]
                 continue
@@ -117,13 +116,13 @@ class _Fusion:
     def _send(
         self, link: Link, message: Message, members: Chain, after: list[Node], is_first: bool
     ) -> Node:
-        if message not in self._formats:
-            signed = self._fingerprint if is_first else None
-            results, end = reduce_together(link, [each.first for each in members], after, signed)
+        if not (gradients := _sparse(members)):
+            reduces = [each.first for each in members]
+            results, end = reduce_together(link, reduces, after, self._fingerprint, is_first)
             self._results |= results
             return end
-        gradients = _sparse(members)
-        arrived, end = exchange(link, gradients, self._formats[message], after, self._fingerprint)
+        formats = self._formats.get(message) or [format_of(self._graph, gradients, False)]
+        arrived, end = exchange(link, gradients, formats, after, self._fingerprint)
         for gradient, (ids, rows) in zip(gradients, arrived, strict=True):
             given = [rows, ids, *filter(None, [gradient.dense_shape])]
             self._results |= zip(gradient.branch.outputs, given, strict=True)
