@@ -21,7 +21,7 @@ def many_tables(strategy, tables=90, batch=256, rows=10_000, width=16, exchange=
     variables = [tf.Variable(tf.random.uniform([rows, width], -0.05, 0.05)) for _ in range(tables)]
 
     def embed(ids):
-        return list(map(tf.nn.embedding_lookup, variables, tf.unstack(ids, axis=1)))
+        return list(map(tf.nn.embedding_lookup, variables, tf.unstack(ids, axis=1), strict=True))
 
     step = _training(strategy, embed, variables, [tables * width, 64], _sgd(), exchange)
     return step, _dataset(batch, lambda rng: zipf(rng, rows, (batch, tables)))
@@ -44,7 +44,7 @@ def keras_tables(strategy, tables=30, batch=256, rows=10_000, optimizer="SGD", e
 
 
 def ragged_bags(strategy, tables=24, batch=256, rows=10_000, width=16, longest=8, exchange=True):
-    """The mean of up to `longest` rows for each example, so the workers' gradients differ in size."""
+    """The mean of up to `longest` rows for each example, so gradients differ in size."""
     variables = [tf.Variable(tf.random.uniform([rows, width], -0.05, 0.05)) for _ in range(tables)]
 
     def embed(padded):

@@ -164,7 +164,7 @@ class Planner:
     def _updated_variables(self) -> list[dict[Node, Places]]:
         """For each dense all-reduce, the variables that its result is written to, with the places
         that each one's value feeds."""
-        graph, order = self._graph, topological(self._graph)
+        order = topological(self._graph)
         made_from: dict[Node, Places] = {}
         feeds: defaultdict[Node, Places] = defaultdict(int)
         for node in order:

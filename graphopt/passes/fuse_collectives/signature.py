@@ -43,7 +43,7 @@ def _version() -> str:
 
 @dataclass
 class Link:
-    """Builds one message of one replica, with the group and the options of the collective `like`."""
+    """Builds one message of one replica, with the group and options of the collective `like`."""
 
     like: Node
     device: Builder
