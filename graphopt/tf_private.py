@@ -4,6 +4,7 @@ tests/functions/test_tf_private.py checks each item against the installed Tensor
 """
 
 import contextlib
+import copy
 import ctypes
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -185,6 +186,40 @@ def connecting_without_the_gil() -> Any:
             raise tf.errors.OpError(None, None, message, code)
 
     return mock.patch.object(pywrap_tfe, "TFE_EnableCollectiveOps", connect)
+
+
+def collective_server() -> Any:
+    """The ServerDef of this process's MultiWorkerMirroredStrategy, or None."""
+    runtime = context.context()
+    return runtime._collective_ops_server_def if runtime.coordination_service else None
+
+
+def publish(key: str, text: str) -> None:
+    """Stores it once and for all in the coordination service of that strategy."""
+    context.context().set_config_key_value(key, text)
+
+
+def published(key: str, timeout_s: float) -> str:
+    return str(context.context().get_config_key_value(key, int(timeout_s * 1000)))
+
+
+def workers_of(coordinator: Any) -> int:
+    return len(coordinator._cluster.workers)
+
+
+def with_captures(trace: Any, swaps: dict[Any, Any]) -> Any:
+    """A concrete function like `trace` that uses `swaps[handle.ref()]` for each of those."""
+    twin = copy.copy(trace)
+    twin.set_external_captures(
+        [each if callable(each) else swaps.get(each.ref(), each) for each in trace._captured_inputs]
+    )
+    return twin
+
+
+def build_for_fit(model: Any, batch: Any) -> None:
+    """Keras 3 must make its variables ahead of a distributed step. tf_keras makes them in it."""
+    if hasattr(model, "_symbolic_build"):
+        model._symbolic_build(data_batch=batch)
 
 
 def loading_order(object_graph: Any) -> list[int]:

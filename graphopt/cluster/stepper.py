@@ -12,6 +12,7 @@ from graphopt.pass_report import Transfer
 
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
+Beat = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,15 @@ class Observation:
     transfers: tuple[Transfer, ...]
     trace: str | None
     ops: tuple[TracedOp, ...] = ()  # none where TensorFlow gives no trace
+
+
+class Supervisor(Protocol):
+    """Runs a stepper's work. `what` names it in an error."""
+
+    def call[T](self, what: str, work: Callable[[], T]) -> T: ...
+
+    def call_all[T](self, what: str, works: Sequence[Callable[[Beat], T]]) -> list[T]:
+        """Runs `works` at once. Each calls its argument to show that it is getting on."""
 
 
 class Stepper(Protocol):
@@ -37,9 +47,11 @@ class Stepper(Protocol):
 
     def set_state(self, state: Tensors) -> None: ...
 
+
+class ObservedStepper(Stepper, Protocol):
     def observe(self, trace: bool) -> Observation:
         """Takes a step, and tells what it sent."""
 
 
 # Each call gives a newly initialised stepper, whose random ops start from the same seeds.
-Opener = Callable[[], AbstractContextManager[Stepper]]
+Opener = Callable[[], AbstractContextManager[ObservedStepper]]

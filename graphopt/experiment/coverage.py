@@ -13,6 +13,10 @@ from graphopt.errors import VerificationError
 from graphopt.experiment.tolerance import Change, is_float, same
 
 
+class Unverifiable(VerificationError):
+    """The stock step gives nothing to check against, which says nothing of the optimized one."""
+
+
 @dataclass
 class Coverage:
     """Counts of values over the steps so far. Every value of a fetch counts as changed."""
@@ -30,7 +34,7 @@ class Coverage:
             changed = sum(counts[label][0] for label in labels)
             hidden = {label: counts[label][1] for label in labels if counts[label][1]}
             if hidden and 2 * sum(hidden.values()) >= changed:
-                raise VerificationError(
+                raise Unverifiable(
                     f"the stock graph turns {sum(hidden.values()):,} of the {changed:,} values "
                     f"that step {number + 1} changes into NaN or infinity, most of all in "
                     f"{max(hidden, key=hidden.__getitem__)}. That leaves too little to compare; "

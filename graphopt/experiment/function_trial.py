@@ -1,8 +1,8 @@
-"""The trial of a workload that is a `tf.function`. It runs in the coordinator's own process."""
+"""The trial of a workload that is a `tf.function`. It runs in a coordinator or a worker."""
 
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,8 @@ import tensorflow as tf
 from graphopt import tf_private
 from graphopt.api import OptimizedFunction, optimize
 from graphopt.cluster.devices import Needs, task_of
-from graphopt.cluster.scheduled import ScheduledStepper
-from graphopt.cluster.stepper import Stepper
-from graphopt.cluster.strategy import local_strategy
-from graphopt.cluster.tasks import Cluster, Task
+from graphopt.cluster.stepper import ObservedStepper
+from graphopt.cluster.traced import TracedStepper
 from graphopt.cluster.watchdog import Watchdog
 from graphopt.compiler.driver import refuse_new_layouts
 from graphopt.config.run import RunConfig
@@ -53,20 +51,21 @@ def check_settings(config: RunConfig) -> None:
 class FunctionTrial:
     """Each stepper has a model of its own, from a new call of the workload's factory."""
 
-    def __init__(self, workload: StrategyWorkload, config: RunConfig, cluster: Cluster) -> None:
-        self._workload, self._config, self._cluster = workload, config, cluster
-        if not config.timing.dependency_optimizer:
-            tf.config.optimizer.set_experimental_options({"dependency_optimization": False})
-        strategy = local_strategy(cluster, workload.partitioner)
-        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-        self._watchdog = Watchdog(
-            cluster, cluster.tasks, Task("worker", 0), config.cluster.timeout_s
-        )
+    def __init__(
+        self,
+        workload: StrategyWorkload,
+        config: RunConfig,
+        strategy: Any,
+        stepper: Callable[[str, Any, Any], TracedStepper],  # of a name, a step and its dataset
+        watchdog: Watchdog,
+    ) -> None:
+        self._workload, self._config, self._strategy = workload, config, strategy
+        self._stepper, self._cluster, self._client = stepper, watchdog.cluster, watchdog.client
         self._labels: list[str] | None = None
         self._stock, self._optimized = self._build("stock"), self._build("optimized")
         self._unused = {"stock": self._stock, "optimized": self._optimized}
         first, second = (
-            {handle.ref() for handle, _ in stepper.variables.values()}
+            {handle.ref() for handle in stepper.variables.handles}
             for stepper in (self._stock, self._optimized)
         )
         if first & second:
@@ -82,9 +81,11 @@ class FunctionTrial:
             for each in (self._stock, self._optimized)
         )
         stored: Counter[str] = Counter()
-        for handle, dtype in self._stock.variables.values():
+        variables = self._stock.variables
+        for handle, dtype in zip(variables.handles, variables.dtypes, strict=True):
             size = tf.TensorShape(tf_private.variable_behind(handle).shape).num_elements() or 0
-            stored[str(task_of(handle.device))] += size * dtype.size
+            task = task_of(handle.device)
+            stored[str(task if task in self._cluster.tasks else self._client)] += size * dtype.size
 
         def estimate(stats: GraphStats) -> Measurement:
             by_task = dict(sorted(stored.items()))
@@ -101,12 +102,11 @@ class FunctionTrial:
             baseline=estimate(report.before),
             optimized=estimate(report.after),
             synthetic_feeds=self._workload.synthetic,
-            estimated_bytes=True,
         )
 
     def needs(self) -> Needs:
         tasks = tuple(self._cluster.tasks)
-        return Needs(tasks, tuple(task for task in tasks if task.job == "worker"))
+        return Needs(tasks, tuple(task for task in tasks if task.job != "ps"))
 
     def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
         return Contestants(partial(self._open, "stock"), partial(self._open, "optimized"), False)
@@ -115,20 +115,20 @@ class FunctionTrial:
         raise OutputError(_NO_FILE)
 
     @contextmanager
-    def _open(self, name: str) -> Iterator[Stepper]:
+    def _open(self, name: str) -> Iterator[ObservedStepper]:
         yield self._unused.pop(name) if name in self._unused else self._build(name)
 
-    def _build(self, name: str) -> ScheduledStepper:
+    def _build(self, name: str) -> TracedStepper:
         for seed in (random.seed, np.random.seed, tf.random.set_seed):
             seed(self._config.workload.seed)
-        function, dataset = self._workload.build(self._coordinator.strategy)
+        function, dataset = self._workload.build(self._strategy)
         while isinstance(function, OptimizedFunction):
             function = function.original
         step: Any = optimize(function, config=self._config) if name == "optimized" else function
         with users_code("tracing the step"):
-            stepper = ScheduledStepper(name, step, dataset, self._coordinator, self._watchdog)
-        self._labels = self._labels or stepper.labels
-        if len(self._labels) != len(stepper.labels):
+            stepper = self._stepper(name, step, dataset)
+        self._labels = self._labels or stepper.variables.labels
+        if len(self._labels) != len(stepper.variables.labels):
             raise WorkloadError("two calls of the factory made different models")
-        stepper.labels = self._labels
+        stepper.variables.labels = self._labels
         return stepper

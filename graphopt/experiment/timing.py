@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from graphopt.cluster.stepper import Stepper
-from graphopt.cluster.watchdog import Beat, Watchdog
+from graphopt.cluster.peers import ALONE, Peers
+from graphopt.cluster.stepper import Beat, Stepper, Supervisor
 from graphopt.config.measuring import TimingConfig
 from graphopt.experiment.result import Progress, Speedup, StepTimes
 
@@ -17,21 +17,25 @@ _FEWEST_BLOCK_STEPS = 3  # so that a block's median is not its first step, on co
 class Clock:
     """The timed blocks of one stepper."""
 
-    def __init__(self, name: str, stepper: Stepper, watchdog: Watchdog) -> None:
+    def __init__(
+        self, name: str, stepper: Stepper, watchdog: Supervisor, peers: Peers = ALONE
+    ) -> None:
         self._what, self._stepper, self._watchdog = f"timing the {name} graph", stepper, watchdog
         self._by_worker_ms: list[list[float]] = [[] for _ in stepper.workers]
-        self._seconds = 0.0
+        self._peers, self._seconds, self._last_s = peers, 0.0, 0.0
         self.block_medians_ms: list[float] = []
 
     def run(self, numbers: range) -> list[list[float]]:
-        """Every worker takes these steps at once."""
+        """Every worker takes these steps at once. Mirrored ones all go by the first's clock."""
         works = [partial(_time_steps, step, numbers) for step in self._stepper.workers]
-        return self._watchdog.call_all(self._what, works)
+        start = time.perf_counter()
+        block = self._watchdog.call_all(self._what, works)
+        block, self._last_s = self._peers.share([block, time.perf_counter() - start])[0]
+        return block
 
     def block(self, numbers: range) -> None:
-        start = time.perf_counter()
         block = self.run(numbers)
-        self._seconds += time.perf_counter() - start
+        self._seconds += self._last_s
         self.block_medians_ms.append(_median(block))
         for kept, new in zip(self._by_worker_ms, block, strict=True):
             kept.extend(new)
@@ -45,12 +49,16 @@ def time_in_turn(
     stock: Stepper,
     optimized: Stepper,
     config: TimingConfig,
-    watchdog: Watchdog,
+    watchdog: Supervisor,
     progress: Progress,
     reference: Clock | None = None,
+    peers: Peers = ALONE,
 ) -> tuple[StepTimes, StepTimes, Speedup]:
     """`reference` gets a block after each pair of blocks, and so follows both equally often."""
-    clocks = [Clock("stock", stock, watchdog), Clock("optimized", optimized, watchdog)]
+    clocks = [
+        Clock("stock", stock, watchdog, peers),
+        Clock("optimized", optimized, watchdog, peers),
+    ]
     progress("warm up", 0, None)
     pair_ms = sum(_median(clock.run(range(config.warmup_steps))) for clock in clocks)
     if reference:

@@ -1,21 +1,24 @@
 """Checks that the optimized step does what the stock step does."""
 
 import itertools
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphopt.cluster.health import in_background
-from graphopt.cluster.stepper import Array, Opener, Stepper, Tensors
+from graphopt.cluster.peers import ALONE, Peers
+from graphopt.cluster.stepper import Array, Stepper, Tensors
+from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import VerificationError, WorkloadError
 from graphopt.experiment import tolerance
-from graphopt.experiment.coverage import Coverage
+from graphopt.experiment.coverage import Coverage, Unverifiable
 from graphopt.experiment.result import Progress, Verification
 from graphopt.experiment.tolerance import EPSILON, Change
 
 Changes = dict[str, Change]  # by a label such as "variable w" or "fetch loss:0"
+Reopen = Callable[[], AbstractContextManager[Stepper]]
 
 _NUDGE_PAIRS = 4
 
@@ -23,14 +26,16 @@ _NUDGE_PAIRS = 4
 def verify(
     stock: Stepper,
     optimized: Stepper,
-    open_stock: Opener,
+    open_stock: Reopen,
     steps: int,
     cast: str | None,
     progress: Progress,
+    peers: Peers = ALONE,
 ) -> Verification:
     """Takes `steps` steps on two newly opened steppers. Raises VerificationError if they differ.
 
-    Every step starts from the stock graph's state, so that rounding cannot build up.
+    Every step starts from the stock graph's state, so that rounding cannot build up. Each
+    mirrored worker checks its own replicas, and acts on what any of its `peers` finds.
     """
     wire_epsilon = EPSILON[cast] if cast else 0
     reading = in_background(optimized.get_state)  # reading takes most of the time, so they overlap
@@ -48,9 +53,11 @@ def verify(
         reading = in_background(optimized.get_state)
         after = stock.get_state()
         expected, actual = _changes(state, fetched, after), _changes(state, ours, reading.result())
-        coverage.add(expected, number)
-        if suspects := _differences(expected, actual, wire_epsilon):
-            _Inquiry(open_stock, number, state, expected, wire_epsilon).settle(suspects, actual)
+        _cover(coverage, expected, number, peers)
+        if suspects := peers.merge(_differences(expected, actual, wire_epsilon)):
+            _Inquiry(open_stock, number, state, expected, wire_epsilon, peers).settle(
+                suspects, actual
+            )
         unequal = [
             k for k in expected if not tolerance.identical(expected[k].after, actual[k].after)
         ]
@@ -59,14 +66,29 @@ def verify(
         state, in_step, compared = after, not unequal, len(expected)
         del expected, actual, reading  # each holds a copy of the model
     progress("verify", steps, steps)
-    if not coverage.changed:
-        raise VerificationError(
+    if not all(peers.share(coverage.changed)):
+        raise Unverifiable(
             f"in {steps} steps the stock graph returns no value and changes no variable, which "
             "leaves nothing to compare; have the step return a tensor, such as its loss"
         )
     return Verification(
         steps, compared, worst, coverage.changed, coverage.compared, tuple(coverage.not_finite)
     )
+
+
+def wire_type(config: OptimizerConfig) -> str | None:
+    """The lossy type that the user asked for, if the pass that applies it is on."""
+    return config.passes.fuse_transfers.cast if config.runs("fuse_transfers") else None
+
+
+def _cover(coverage: Coverage, expected: Changes, number: int, peers: Peers) -> None:
+    refusal = None
+    try:
+        coverage.add(expected, number)
+    except Unverifiable as error:
+        refusal = str(error)
+    if refusal := next(filter(None, peers.share(refusal)), None):
+        raise Unverifiable(refusal)
 
 
 @dataclass
@@ -77,11 +99,12 @@ class _Inquiry:
     all noise. Nudging the starting state by a rounding error shows where, and by how much.
     """
 
-    open_stock: Opener
+    open_stock: Reopen
     number: int
     state: Tensors
     expected: Changes
     wire_epsilon: float
+    peers: Peers
 
     def settle(self, suspects: dict[str, str], actual: Changes) -> None:
         noise: dict[str, Array] = {}
@@ -90,8 +113,8 @@ class _Inquiry:
                 for label in suspects.keys() & nudged.keys():
                     moved = tolerance.sensitivity(self.expected[label], nudged[label])
                     noise[label] = np.maximum(noise.get(label, 0), moved)
-                left = {label: self.expected[label] for label in suspects}
-                suspects = _differences(left, actual, self.wire_epsilon, noise)
+                left = {label: self.expected[label] for label in suspects if label in self.expected}
+                suspects = self.peers.merge(_differences(left, actual, self.wire_epsilon, noise))
                 if not suspects:
                     return
         raise VerificationError(
@@ -101,13 +124,13 @@ class _Inquiry:
 
     def _nudged_steps(self) -> Generator[Changes]:
         with self.open_stock() as twin:
-            if own := _differences(self.expected, self._replay(twin, self.state)):
-                raise VerificationError(
+            if own := self.peers.merge(_differences(self.expected, self._replay(twin, self.state))):
+                raise Unverifiable(
                     f"the stock graph differs from itself in step {self.number + 1}, {_first(own)}"
                     ". It has a race or an unseeded input, so nothing can be checked against it; "
                     "verify.enabled=false skips the check"
                 )
-            if not _differences(self.expected, self._step(twin, self.state)):
+            if not self.peers.merge(_differences(self.expected, self._step(twin, self.state))):
                 yield from (self._step(twin, state) for state in self._nudged_states())
                 return
         # Random ops or an iterator have moved on, and only a new session winds them back.

@@ -1,0 +1,52 @@
+"""Runs a `tf.function`. A strategy binds its process to a cluster for good, so each run gets new
+processes."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import tensorflow as tf
+
+from graphopt.cluster.child import Child
+from graphopt.cluster.local import LocalCluster
+from graphopt.cluster.quiet import wants_quiet
+from graphopt.cluster.scheduled import ScheduledStepper
+from graphopt.cluster.strategy import local_strategy
+from graphopt.cluster.tasks import Cluster, Task
+from graphopt.cluster.watchdog import Watchdog
+from graphopt.config.run import RunConfig
+from graphopt.experiment.function_trial import FunctionTrial, check_settings
+from graphopt.experiment.measuring import measure, target_of
+from graphopt.experiment.result import Progress, RunResult
+from graphopt.workloads import StrategyWorkload, load_workload
+
+
+def run_on_coordinator(config: RunConfig, progress: Progress) -> RunResult:
+    check_settings(config)
+    progress("start the cluster", 0, None)
+    jobs = {"ps": config.cluster.ps, "worker": config.cluster.workers}
+    devices = config.cluster.gpus or 0, config.passes.assign_streams.num_streams
+    with LocalCluster(jobs, *devices, config.cluster.timeout_s) as cluster, Child() as child:
+        return child.call(_coordinate, config, Cluster(cluster.spec), progress=progress)
+
+
+def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunResult:
+    workload = _prepare(config)
+    progress("optimize", 0, None)
+    strategy = local_strategy(cluster, workload.partitioner)
+    watchdog = Watchdog(cluster, cluster.tasks, Task("worker", 0), config.cluster.timeout_s)
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+    stepper = partial(ScheduledStepper, coordinator=coordinator, watchdog=watchdog)
+    trial = FunctionTrial(workload, config, strategy, stepper, watchdog)
+    outline = replace(trial.outline(), estimated_bytes=True)
+    return measure(trial, outline, trial.needs(), watchdog, config, progress)
+
+
+def _prepare(config: RunConfig) -> StrategyWorkload:
+    if wants_quiet():
+        logging.disable(logging.WARNING)
+    if not config.timing.dependency_optimizer:
+        tf.config.optimizer.set_experimental_options({"dependency_optimization": False})
+    workload = load_workload(config.workload, target_of(config, None))
+    assert isinstance(workload, StrategyWorkload)
+    return workload
