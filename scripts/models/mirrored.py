@@ -21,7 +21,8 @@ def many_tables(strategy, tables=90, batch=256, rows=10_000, width=16, exchange=
     variables = [tf.Variable(tf.random.uniform([rows, width], -0.05, 0.05)) for _ in range(tables)]
 
     def embed(ids):
-        return list(map(tf.nn.embedding_lookup, variables, tf.unstack(ids, axis=1), strict=True))
+        columns = zip(variables, tf.unstack(ids, axis=1), strict=True)
+        return [tf.nn.embedding_lookup(table, column) for table, column in columns]
 
     step = _training(strategy, embed, variables, [tables * width, 64], _sgd(), exchange)
     return step, _dataset(batch, lambda rng: zipf(rng, rows, (batch, tables)))
