@@ -1,4 +1,4 @@
-"""All that the `tf.function` support takes from the private API of TensorFlow and tf_keras.
+"""All that graphopt takes from the private API of TensorFlow and Keras.
 
 tests/functions/test_tf_private.py checks each item against the installed TensorFlow.
 """
@@ -6,7 +6,8 @@ tests/functions/test_tf_private.py checks each item against the installed Tensor
 import contextlib
 import copy
 import ctypes
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -14,10 +15,14 @@ from unittest import mock
 import tensorflow as tf
 from tensorflow.core.function.polymorphism.function_type import from_structured_signature
 from tensorflow.python import _pywrap_tfe, pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session as c_api
+from tensorflow.python.client import timeline
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.framework import c_api_util
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.saved_model.load import Loader
@@ -33,20 +38,12 @@ def reduces_retracing(function: Any) -> bool:
 def copy_parameters(source: Any, target: Any) -> None:
     """Names, defaults and input signature. A loaded function's Python code shows none of them."""
     target._function_type, target._default_values = source._function_type, source._default_values
+    target._key_for_call_stats = target._python_function  # or all wrappers count as one retracing
 
 
 def clone(function: Any, python_function: Any) -> Any:
     """The same options around other code. `Strategy.run` asks this of what it is given."""
     return function._clone(python_function)
-
-
-def keras_train_function(model: Any, step: Any) -> Any:
-    """What a tf_keras model's `fit` calls on an iterator, with `step` for its own tf.function."""
-    if (coordinator := model._cluster_coordinator) is None:
-        return step
-    if len(step.function_type.parameters) == 1:
-        return lambda iterator: coordinator.schedule(step, [iterator])
-    return lambda it: coordinator.schedule(step, [it, model._steps_per_execution.value()])
 
 
 def create_slots(optimizer: Any, variables: list[Any]) -> None:
@@ -81,18 +78,8 @@ def redirect_call(call: Any, name: str, functions: Iterable[Any]) -> None:
     They are registered here and on the cluster for as long as the op's graph lives. The op keeps
     its gradient, which is that of the function that it was made for.
     """
-    runtime, graph = context.context(), call.graph
     for function in functions:
-        signature = function.signature
-        if not runtime.has_function(signature.name):
-            runtime.add_function_def(function)
-        inputs, outputs = (
-            tuple(tf.TensorSpec(None, tf.as_dtype(arg.type)) for arg in args)
-            for args in (signature.input_arg, signature.output_arg)
-        )
-        kind = from_structured_signature((inputs, {}), outputs)
-        callees = list(graph._functions.values())
-        graph._add_function(AtomicFunction(signature.name, runtime, kind, callees))
+        call.graph._add_function(_registered(function, list(call.graph._functions.values())))
     call._set_func_attr("f", name)
 
 
@@ -227,3 +214,115 @@ def loading_order(object_graph: Any) -> list[int]:
     loader = Loader.__new__(Loader)
     loader._proto, loader._filtered_nodes, loader._loaded_nodes = object_graph, None, {}
     return list(loader._generate_ordered_node_ids())
+
+
+def attr_scope(graph: Any, attrs: dict[str, Any]) -> Any:
+    """A context in which each new op gets these attributes."""
+    return graph._attr_scope(attrs)
+
+
+def kernels_for(op: str) -> Any:
+    """The KernelDefs that this build registers."""
+    return get_registered_kernels_for_op(op).kernel
+
+
+def chrome_trace(step_stats: Any) -> str:
+    return str(timeline.Timeline(step_stats).generate_chrome_trace_format(show_dataflow=False))
+
+
+def upload_graph(session: Any) -> None:
+    session._extend_graph()
+
+
+def bare_run(
+    session: Any, feeds: list[Any], fetches: list[Any], ops: list[Any]
+) -> Callable[[Any], Any]:
+    """What `Session.run` ends in, without its Python work. It takes an array for each feed."""
+    keys, outputs = ([tensor._as_tf_output() for tensor in each] for each in (feeds, fetches))
+    run, targets = session._call_tf_sessionrun, [op._c_op for op in ops]
+    return lambda values: run(None, dict(zip(keys, values, strict=True)), outputs, targets, None)
+
+
+def set_input(op: Any, index: int, tensor: Any) -> None:
+    op._update_input(index, tensor)
+
+
+@contextlib.contextmanager
+def unfinalized(graph: Any) -> Iterator[None]:
+    was_final = graph.finalized
+    graph._unsafe_unfinalize()
+    try:
+        yield
+    finally:
+        if was_final:
+            graph.finalize()
+
+
+def reroute_runs(session: Any, route: Callable[[Any, Any, Any], Any]) -> None:
+    """`route` gets each run's ops, tensors and feed by tensor reference, and gives those to use."""
+    run, owner = type(session)._do_run, weakref.ref(session)  # it closes once it is dropped
+
+    def rerouted(partial: Any, targets: Any, fetches: Any, feed: Any, *rest: Any) -> Any:
+        asked = route(targets, fetches, feed) if partial is None else (targets, fetches, feed)
+        return run(owner(), partial, *asked, *rest)
+
+    session._do_run = rerouted
+
+
+def fixed_captures(trace: Any) -> dict[int, Any]:
+    """The captured tensors that are the same in every call, by their place among its arguments."""
+    first = len(trace.inputs) - len(trace.captured_inputs)
+    fixed = {id(capture) for capture in trace._captured_inputs if not callable(capture)}
+    captures = enumerate(trace.captured_inputs, first)
+    return {place: capture for place, capture in captures if id(capture) in fixed}
+
+
+def shorten_calls(trace: Any, function: Any, left_out: dict[int, Any]) -> None:
+    """Has each eager call that no tape records run `function`, which lacks these captures."""
+    short = _registered(function, [trace._inference_function])
+    whole, owner = type(trace)._call_flat, weakref.ref(trace)
+    kept = [place for place in range(len(trace.inputs)) if place not in left_out]
+
+    def call(tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
+        trace: Any = owner()
+        given = tensor_inputs + captured_inputs
+        is_swapped = any(given[place] is not capture for place, capture in left_out.items())
+        if is_swapped or not tf.executing_eagerly() or record.could_possibly_record():
+            return whole(trace, tensor_inputs, captured_inputs)
+        return trace.function_type.pack_output(short.call_flat(*(given[place] for place in kept)))
+
+    trace._call_flat = call
+
+
+def _registered(function: Any, callees: list[Any]) -> Any:
+    """It stays registered, here and on the cluster, for as long as the result lives."""
+    runtime, signature = context.context(), function.signature
+    if not runtime.has_function(signature.name):
+        runtime.add_function_def(function)
+    inputs, outputs = (
+        tuple(tf.TensorSpec(None, tf.as_dtype(arg.type)) for arg in args)
+        for args in (signature.input_arg, signature.output_arg)
+    )
+    kind = from_structured_signature((inputs, {}), outputs)
+    return AtomicFunction(signature.name, runtime, kind, callees)
+
+
+class InferredShapes:
+    """TensorFlow's import of a GraphDef, with a Python object only for the ops asked about."""
+
+    def __init__(self, graph_def: Any) -> None:
+        self._graph, options = tf.Graph(), c_api_util.ScopedTFImportGraphDefOptions()
+        with (
+            c_api_util.tf_buffer(graph_def.SerializeToString()) as data,
+            self._graph._c_graph.get() as graph,
+        ):
+            c_api_util.ScopedTFImportGraphDefResults(
+                c_api.TF_GraphImportGraphDefWithResults(graph, data, options.options)
+            )
+        self._ops = {c_api.TF_OperationName(op): op for op in self._graph.new_operations()}
+
+    def of(self, node: str, port: int) -> tuple[int | None, ...] | None:
+        if not isinstance(op := self._ops[node], tf.Operation):
+            op = self._ops[node] = tf.Operation._from_c_op(op, self._graph)
+        shape = op.outputs[port].shape
+        return None if shape.rank is None else tuple(shape.as_list())

@@ -6,7 +6,7 @@ those at run time.
 
 import functools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
+from graphopt import tf_private
 from graphopt.errors import GraphError
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
@@ -40,15 +41,14 @@ class Shapes:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._operations: dict[Node, Any] = {}
+        self._operations: dict[Node, Callable[[int], Shape]] = {}
         self._shapes: dict[Tensor, Shape] = {}
 
     def of(self, tensor: Tensor) -> Shape:
         if tensor not in self._shapes:
             if tensor.node not in self._operations:
                 self.infer()
-            shape = self._operations[tensor.node].outputs[tensor.port].shape
-            self._shapes[tensor] = None if shape.rank is None else tuple(shape.as_list())
+            self._shapes[tensor] = self._operations[tensor.node](tensor.port)
         return self._shapes[tensor]
 
     def rank(self, tensor: Tensor) -> int | None:
@@ -100,14 +100,12 @@ class Shapes:
         stand_ins: dict[Tensor, str] = {}
         for node in fresh:
             self._add(graph_def, node, stand_ins)
-        with tf.Graph().as_default() as scratch:
-            try:
-                tf.graph_util.import_graph_def(graph_def, name="")
-            except (ValueError, TypeError, tf.errors.OpError) as error:
-                cause = str(error).strip().splitlines()[0][:300]
-                raise GraphError(f"TensorFlow rejects the graph: {cause}") from None
-        operations = {operation.name: operation for operation in scratch.get_operations()}
-        self._operations.update((node, operations[node.name]) for node in fresh)
+        try:
+            inferred = tf_private.InferredShapes(graph_def)
+        except tf.errors.OpError as error:
+            cause = error.message.strip().splitlines()[0][:300]
+            raise GraphError(f"TensorFlow rejects the graph: {cause}") from None
+        self._operations.update((node, functools.partial(inferred.of, node.name)) for node in fresh)
 
     def _add(self, graph_def: Any, node: Node, stand_ins: dict[Tensor, str]) -> None:
         graph = self._graph

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.client import timeline
 
+from graphopt import tf_private
 from graphopt.cluster.devices import check_placement
 from graphopt.cluster.staging import has_private_state, worker_copy
 from graphopt.cluster.stepper import Observation, Stepper, Tensors
@@ -90,7 +90,9 @@ class _SessionStepper:
         # A session cannot be closed before the cluster has named it. So have it named while it is
         # empty, or Ctrl-C during the upload of a large graph would leave it on the tasks.
         self._watchdog.call(self._doing("opening a session for"), self._session.list_devices)
-        self._watchdog.call(self._doing("setting up"), self._session._extend_graph)
+        self._watchdog.call(
+            self._doing("setting up"), partial(tf_private.upload_graph, self._session)
+        )
         program, (first, *others) = self._program, self._prefixes
         if others and not has_private_state(
             program.graph_def, program.fetches, self._watchdog.client
@@ -122,25 +124,21 @@ class _SessionStepper:
         metadata = v1.RunMetadata()
         self._run("a step of", fetches, feed, options, metadata)
         check_placement(self._program.on_gpus, metadata.partition_graphs, self._watchdog.client)
-        events = timeline.Timeline(metadata.step_stats)
-        chrome = events.generate_chrome_trace_format(show_dataflow=False) if trace else None
+        chrome = tf_private.chrome_trace(metadata.step_stats) if trace else None
         return Observation(transfers_in(metadata, feed), chrome, ops_in(metadata.step_stats))
 
     def _stepping(self, worker: int) -> Callable[[int], Any]:
-        """What `Session.run` ends in, without its Python work for each feed and fetch.
-
-        A callable would do too, but `observe` could not share it, and would run Grappler again.
-        """
+        """A callable would do, but `observe` could not share it, and would run Grappler again."""
         graph, prefix = self._session.graph, self._prefixes[worker]
         feeds, outputs = (
-            [graph.get_tensor_by_name(prefix + name)._as_tf_output() for name in names]
+            [graph.get_tensor_by_name(prefix + name) for name in names]
             for names in (self._feeds, self._outputs)
         )
-        targets = [graph.get_operation_by_name(prefix + name)._c_op for name in self._targets]
-        batches = [dict(zip(feeds, batch, strict=True)) for batch in self._batches]
+        targets = [graph.get_operation_by_name(prefix + name) for name in self._targets]
+        batches = self._batches
         apart = worker * len(batches) // len(self._prefixes)  # each has batches of its own
-        run = self._session._call_tf_sessionrun
-        return lambda n: run(None, batches[(n + apart) % len(batches)], outputs, targets, None)
+        run = tf_private.bare_run(self._session, feeds, outputs, targets)
+        return lambda n: run(batches[(n + apart) % len(batches)])
 
     def _run(self, what: str, fetches: Any, *arguments: Any) -> Any:
         if not fetches:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
+from graphopt import tf_private
 from graphopt.graph import ops
 from graphopt.graph.node import Arg, Node, Tensor, input_args
 
@@ -86,7 +86,7 @@ def _match(op: str, device_type: str, types: Callable[[str], list[int]]) -> Kern
 @functools.cache
 def _registered(op: str, device_type: str) -> list[Kernel]:
     """In TensorFlow's order of choice: the device's own, then those for any device."""
-    kernels = sorted(get_registered_kernels_for_op(op).kernel, key=lambda k: -k.priority)
+    kernels = sorted(tf_private.kernels_for(op), key=lambda k: -k.priority)
     return [
         Kernel(
             {each.name: frozenset(each.allowed_values.list.type) for each in kernel.constraint},

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphopt import tf_private
 from graphopt.errors import GraphError
 from graphopt.graph.devices import Device
 
@@ -26,7 +27,7 @@ def stream(index: int) -> Iterator[None]:
         yield
         return
     mark = tf.compat.v1.AttrValue(i=operator.index(index))
-    with tf.compat.v1.get_default_graph()._attr_scope({MARK: mark}):
+    with tf_private.attr_scope(tf.compat.v1.get_default_graph(), {MARK: mark}):
         yield
 
 
