@@ -82,4 +82,6 @@ class Overlay:
 
 
 def _holds_state_or_feed(node: Node) -> bool:
-    return not node.inputs and not ops.is_pure(node.op) and node.op not in ops.FUNCTIONAL
+    if node.inputs or ops.is_pure(node.op) or node.op in ops.FUNCTIONAL:
+        return False
+    return not node.controls or node.has_handles or node.op in ops.PLACEHOLDERS

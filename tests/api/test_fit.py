@@ -60,10 +60,11 @@ def test_compiling_again_other_settings_and_saving(flavour, tmp_path):
     expected = model.predict_on_batch(IDS)
     model.save(tmp_path / "model.keras")
     model.export(str(tmp_path / "served"))
+    served = tf.saved_model.load(tmp_path / "served")
     for loaded in (
         flavour.models.load_model(tmp_path / "model.keras"),
         pickle.loads(pickle.dumps(model)),
-        tf.saved_model.load(tmp_path / "served").serve,
+        served.serve,
     ):
         assert_same(expected, loaded(IDS))
 
