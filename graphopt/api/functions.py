@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt import tf_private
+from graphopt.api.binding import bind_variables
 from graphopt.api.fallback import attempt, log, logger
 from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
@@ -75,6 +76,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         self.reports: list[Report] = []
         self._methods: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._caller = threading.local()
+        self._unbound: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs of rewritten traces
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             return self._trace(args, kwargs)
@@ -118,7 +120,17 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         return self._noting(super().__call__, args, kwargs)
 
     def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._noting(super().get_concrete_function, args, kwargs)
+        """This is what `ClusterCoordinator.schedule` asks for, at each call."""
+        trace = self._noting(super().get_concrete_function, args, kwargs)
+        if (
+            self._settings.bind_variables
+            and tf.executing_eagerly()
+            and trace.graph in self._unbound
+        ):
+            self._unbound.discard(trace.graph)
+            with attempt(self.name, self._settings):
+                bind_variables(trace)
+        return trace
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -151,6 +163,8 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         if calls:
             self.reports.append(_rewrite_or_keep(self.name, calls[-1], passed, self._settings))
             log(self.name, self.reports[-1])
+            if self.reports[-1].changed:
+                self._unbound.add(graph)
         return result
 
     def _variables_among(self, call: Any) -> list[Any]:

@@ -28,6 +28,7 @@ class Section(dict[str, Any]):
 class OptimizerConfig:
     plugins: list[str]
     dump: str | None
+    bind_variables: bool
     prepare: list[str]
     pipeline: list[str]
     passes: Any  # a Section of Sections, once it is checked
