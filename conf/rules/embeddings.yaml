@@ -35,6 +35,15 @@ rules:
     dedup: true
     yields: {unique: ids, total: values}
 
+  # A penalty on a table makes its gradient dense, which push_down does beside the table.
+  dense_gradient:
+    match:
+      dense: UnsortedSegmentSum(values, ids, rows)
+    where:
+      dense: {fills: table}
+    split: {table: table, ids: id, values: row, rows: broadcast}
+    dedup: true
+
   # SGD adds each gradient by itself, so adding their sum does the same.
   additive_update:
     match:

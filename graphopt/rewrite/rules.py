@@ -30,6 +30,7 @@ _CONDITIONS = {
     "name": str,
     "beside": str,
     "indexes": str,
+    "fills": str,
 }
 
 
@@ -46,7 +47,7 @@ class Pattern:
     def inputs(self) -> list[str]:
         """The names that stand for tensors from outside."""
         used = [t.name for term in self.terms.values() for t in walk(term) if isinstance(t, Name)]
-        used += [c["indexes"] for c in self.where.values() if "indexes" in c]
+        used += [c[key] for c in self.where.values() for key in ("indexes", "fills") if key in c]
         return [name for name in dict.fromkeys(used) if name not in self.terms and name != "_"]
 
     def anchor_ops(self, term: Term | None = None) -> set[str]:

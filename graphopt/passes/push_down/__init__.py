@@ -1,4 +1,4 @@
-"""Moves work on a table's rows to the host that holds the table, where that cuts the bytes sent."""
+"""Moves work on a variable to the host that holds it, where that cuts the bytes sent."""
 
 from dataclasses import dataclass
 

@@ -19,6 +19,10 @@ def largest(transfers):
     return max(transfer.bytes for transfer in transfers)
 
 
+def gathers(both):
+    return [done.detail for done in both.rewrites("push_down") if done.kind == "gather on the ps"]
+
+
 def ops_of(both):
     return {node.op for node in both.nodes.values()}
 
@@ -72,7 +76,7 @@ def test_a_write_after_the_read_is_not_seen(compare):
     with compare(graph, rows, ALONE) as both:
         both.run()
         both.run()
-        assert [done.detail for done in both.rewrites("push_down")] == ["from its read"]
+        assert gathers(both) == ["from its read"]
 
 
 def test_a_write_before_the_read_is_seen(compare):
@@ -86,7 +90,7 @@ def test_a_write_before_the_read_is_seen(compare):
     with compare(graph, rows, ALONE) as both:
         both.run()
         both.run()
-        assert [done.detail for done in both.rewrites("push_down")] == ["from the variable"]
+        assert gathers(both) == ["from the variable"]
 
 
 def test_a_ref_variable_written_between_two_gathers_is_left(compare):
@@ -138,7 +142,12 @@ def test_a_gather_in_a_loop_moves(compare, v1_control_flow):
     ("rows", "device", "use", "reason"),
     [
         (4, WORKER, lambda value: [], "smaller than the rows taken"),
-        (ROWS, WORKER, tf.nn.l2_loss, "needs the whole table there anyway"),
+        (
+            ROWS,
+            WORKER,
+            lambda value: value @ tf.ones([WIDTH, 1]),
+            "needs the whole table there anyway",
+        ),
         (ROWS, "/device:GPU:0", lambda value: [], "gives zeros for a bad id"),
     ],
 )
