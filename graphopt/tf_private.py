@@ -18,6 +18,7 @@ from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client import timeline
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
@@ -173,6 +174,15 @@ def connecting_without_the_gil() -> Any:
             raise tf.errors.OpError(None, None, message, code)
 
     return mock.patch.object(pywrap_tfe, "TFE_EnableCollectiveOps", connect)
+
+
+def sending_nothing() -> Any:
+    """A scope for tracing a mirrored step in which each all-reduce gives back its own input."""
+
+    def own(_: Any, reduction: Any, value: Any, *rest: Any) -> Any:
+        return value
+
+    return mock.patch.object(CollectiveAllReduce, "_all_reduce", own)
 
 
 def collective_server() -> Any:

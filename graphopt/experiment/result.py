@@ -38,6 +38,18 @@ class StepTimes:
     def worker_medians_ms(self) -> list[float]:
         return [statistics.median(worker) for worker in self.by_worker_ms]
 
+    def metrics(self, side: str) -> dict[str, float]:
+        found = {
+            f"{side}/step_ms": self.median_ms,
+            f"{side}/step_ms_p95": self.p95_ms,
+            f"{side}/first_step_s": self.first_step_s,
+            f"{side}/steps_per_s": self.steps_per_s,
+        }
+        if len(self.by_worker_ms) > 1:
+            for index, ms in enumerate(self.worker_medians_ms):
+                found[f"{side}/worker_{index}/step_ms"] = ms
+        return found
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -71,6 +83,9 @@ class Speedup:
     low: float
     high: float
 
+    def metrics(self) -> dict[str, float]:
+        return {"speedup": self.ratio, "speedup_low": self.low, "speedup_high": self.high}
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -87,6 +102,9 @@ class Verification:
     def share(self) -> float:
         return self.compared / self.changed
 
+    def metrics(self) -> dict[str, float]:
+        return {"verify/max_abs_diff": self.max_abs_diff, "verify/compared_share": self.share}
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -102,6 +120,7 @@ class RunResult:
     cluster: dict[str, int] = field(default_factory=dict)  # tasks a job; empty if nothing ran
     verification: Verification | None = None
     speedup: Speedup | None = None
+    mirrored: bool = False  # then a transfer is a collective, with what one replica puts into it
     synthetic_feeds: bool = False
     emulated_gpus: bool = False  # CPU devices stood in for GPUs, so times are not GPU times
     estimated_bytes: bool = False  # the transfers were counted, but their sizes come from shapes
@@ -110,26 +129,17 @@ class RunResult:
     def metrics(self) -> dict[str, float]:
         """The run's figures, under the names that they are tracked by."""
         found: dict[str, float] = {}
-        if self.speedup:
-            found["speedup"] = self.speedup.ratio
-            found["speedup_low"] = self.speedup.low
-            found["speedup_high"] = self.speedup.high
-        if self.verification:
-            found["verify/max_abs_diff"] = self.verification.max_abs_diff
-            found["verify/compared_share"] = self.verification.share
+        for figures in filter(None, (self.speedup, self.verification)):
+            found |= figures.metrics()
         for name, side in (("baseline", self.baseline), ("optimized", self.optimized)):
             found[f"{name}/nodes"] = side.nodes
             found[f"{name}/control_edges"] = side.control_edges
             found[f"{name}/transfers"] = len(side.transfers)
             found[f"{name}/bytes"] = side.bytes
-            if times := side.times:
-                found[f"{name}/step_ms"] = times.median_ms
-                found[f"{name}/step_ms_p95"] = times.p95_ms
-                found[f"{name}/first_step_s"] = times.first_step_s
-                found[f"{name}/steps_per_s"] = times.steps_per_s
-                if len(times.by_worker_ms) > 1:
-                    for index, ms in enumerate(times.worker_medians_ms):
-                        found[f"{name}/worker_{index}/step_ms"] = ms
+            if side.times:
+                found |= side.times.metrics(name)
+            if self.mirrored:
+                found[f"{name}/collectives"] = len(side.transfers)
         for done in self.report.passes:  # a pass may be in the pipeline twice
             figures = {
                 "seconds": done.seconds,

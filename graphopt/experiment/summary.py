@@ -31,17 +31,22 @@ def is_slower(result: RunResult) -> bool:
 
 
 def verdict(result: RunResult) -> str:
+    if result.speedup:
+        where = " on emulated GPUs" if result.emulated_gpus else ""
+        return timed(result.speedup, result.report.changed, where)
     if not result.report.changed:
-        noise = f" Timed against itself: {interval(result.speedup)}." if result.speedup else ""
-        return f"No pass changed the graph.{noise}"
-    if not result.speedup:
-        before, after = len(result.baseline.transfers), len(result.optimized.transfers)
-        kind = "Transfers" if result.optimized.counted else "Estimated transfers"
-        return f"{kind} between hosts went from {before:,} to {after:,} a step. Not timed."
+        return "No pass changed the graph."
+    before, after = len(result.baseline.transfers), len(result.optimized.transfers)
+    kind = "Transfers" if result.optimized.counted else "Estimated transfers"
+    kind = "Collectives" if result.mirrored else f"{kind} between hosts"
+    return f"{kind} went from {before:,} to {after:,} a step. Not timed."
+
+
+def timed(speedup: Speedup, changed: bool, where: str = "") -> str:
+    if not changed:
+        return f"No pass changed the graph. Timed against itself: {interval(speedup)}."
     words = {"faster": "Faster than", "slower": "Slower than", "even": "Within noise of"}
-    where = " on emulated GPUs" if result.emulated_gpus else ""
-    found = words[outcome(result.speedup, changed=True)]
-    return f"{found} stock TensorFlow{where}: {interval(result.speedup)}."
+    return f"{words[outcome(speedup, changed)]} stock TensorFlow{where}: {interval(speedup)}."
 
 
 def verified(check: Verification) -> str:
@@ -74,7 +79,8 @@ def notes(result: RunResult) -> list[str]:
 
 
 def cluster_shape(result: RunResult) -> str:
-    return ", ".join(f"{tasks} {job}" for job, tasks in result.cluster.items()) or "none"
+    shape = ", ".join(f"{tasks} {job}" for job, tasks in result.cluster.items()) or "none"
+    return f"{shape} (mirrored)" if result.mirrored else shape
 
 
 def subject(result: RunResult) -> str:
@@ -101,9 +107,11 @@ def comparison(result: RunResult) -> list[tuple[str, str, str]]:
             for index, (stock, ours) in enumerate(pairs):
                 rows.append((f"Step, worker {index}", f"{stock:.2f} ms", f"{ours:.2f} ms"))
     estimated = "" if result.optimized.counted else " (estimated)"
-    add(f"Transfers a step{estimated}", lambda side: f"{len(side.transfers):,}")
+    kind = "Collectives" if result.mirrored else "Transfers"
+    add(f"{kind} a step{estimated}", lambda side: f"{len(side.transfers):,}")
     add(f"Bytes a step{estimated}", lambda side: size(side.bytes))
-    add("Control edges between hosts", lambda side: f"{side.control_edges:,}")
+    if not result.mirrored:
+        add("Control edges between hosts", lambda side: f"{side.control_edges:,}")
     add("Nodes", lambda side: f"{side.nodes:,}")
     return rows
 
