@@ -334,5 +334,5 @@ class InferredShapes:
     def of(self, node: str, port: int) -> tuple[int | None, ...] | None:
         if not isinstance(op := self._ops[node], tf.Operation):
             op = self._ops[node] = tf.Operation._from_c_op(op, self._graph)
-        shape = op.outputs[port].shape
-        return None if shape.rank is None else tuple(shape.as_list())
+        dims, is_unknown = op.outputs[port]._shape
+        return None if is_unknown else tuple(dims)

@@ -74,7 +74,7 @@ class Sizes:
         self.arithmetic: set[Node] = set()  # the nodes that only measure, or reckon with measures
         wanted, context = set(nodes), frames(graph)
         for node in topological(graph):
-            if node not in wanted or graph.is_fed(node) or context.of(node) != TOP:
+            if not node.inputs or node not in wanted or graph.is_fed(node) or context.of(node) != TOP:
                 continue
             if any(self._shapes.rank(tensor) is None for tensor in node.inputs):
                 continue
@@ -105,13 +105,11 @@ class Sizes:
         shape = self._shapes.of(tensor)
         if shape is None:
             return None
-        padded = [*dims, *[None] * len(shape)]
-        return tuple(
-            next(
-                d for d in (fixed, found, frozenset({Symbol(tensor, axis, True)})) if d is not None
-            )
-            for axis, (fixed, found) in enumerate(zip(shape, padded, strict=False))
-        )
+        sizes: list[Dim] = []
+        for axis, fixed in enumerate(shape):
+            size = dims[axis] if fixed is None and axis < len(dims) else fixed
+            sizes.append(frozenset({Symbol(tensor, axis, True)}) if size is None else size)
+        return tuple(sizes)
 
     def _learn(self, node: Node, outputs: Sequence[Dims]) -> None:
         for tensor, dims in zip(node.outputs, outputs, strict=False):

@@ -46,10 +46,15 @@ class Shapes:
 
     def of(self, tensor: Tensor) -> Shape:
         if tensor not in self._shapes:
-            if tensor.node not in self._operations:
-                self.infer()
-            self._shapes[tensor] = self._operations[tensor.node](tensor.port)
+            self._shapes[tensor] = self._find(tensor)
         return self._shapes[tensor]
+
+    def _find(self, tensor: Tensor) -> Shape:
+        if tensor.node.op == "Const" and (value := tensor.node.attr("value")):
+            return shape_from_proto(value.tensor.tensor_shape)  # TensorFlow is slow to ask
+        if tensor.node not in self._operations:
+            self.infer()
+        return self._operations[tensor.node](tensor.port)
 
     def rank(self, tensor: Tensor) -> int | None:
         shape = self.of(tensor)
