@@ -74,7 +74,12 @@ class Sizes:
         self.arithmetic: set[Node] = set()  # the nodes that only measure, or reckon with measures
         wanted, context = set(nodes), frames(graph)
         for node in topological(graph):
-            if not node.inputs or node not in wanted or graph.is_fed(node) or context.of(node) != TOP:
+            if (
+                not node.inputs
+                or node not in wanted
+                or graph.is_fed(node)
+                or context.of(node) != TOP
+            ):
                 continue
             if any(self._shapes.rank(tensor) is None for tensor in node.inputs):
                 continue

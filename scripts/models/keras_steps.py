@@ -1,4 +1,4 @@
-"""The models of `scripts/models/` as `tf.function` steps, with the same meaning of `scale`.
+"""This folder's graph models as `tf.function` steps, with the same meaning of `scale`.
 
 Each is a factory for `workload=python` too. Those with tables use tf_keras, whose tables a
 partitioner can split; the others use Keras 3.
@@ -114,6 +114,12 @@ def inference(strategy, scale=1):
 
     step = tf.function(lambda iterator: strategy.run(score, next(iterator)))
     return step, lambda: batches(batch)().take(BATCHES).map(sparse).cache().repeat()
+
+
+def unimprovable(strategy):
+    """One small product on the worker, so that whatever the wrapper costs shows in full."""
+    step = tf.function(lambda iterator: tf.reduce_sum(next(iterator) * 2))
+    return step, batches(lambda rng: rng.random((512, 13), np.float32))
 
 
 def mlp(layers, inputs, hidden):
