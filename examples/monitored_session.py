@@ -36,4 +36,6 @@ def train(name, cluster, hooks):
 if __name__ == "__main__":
     with graphopt.LocalCluster({"ps": 2, "worker": 1}) as cluster:
         train("stock", cluster, [])
-        train("optimized", cluster, [graphopt.session_hook()])  # the one line
+        hook = graphopt.session_hook()  # the one line
+        train("optimized", cluster, [hook])
+    print(hook.report)

@@ -1,4 +1,4 @@
-"""Every case, in the command's own words. Cases of one workload are neighbours, to build it once."""
+"""Every case, in the command's own words. Those of one workload are neighbours, to share it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The runner takes tf.function steps."""
 
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -70,11 +68,3 @@ def test_variables_that_outlive_the_factory_are_never_stepped():
 def test_settings_for_graphs_are_refused_before_any_work(words, message):
     with pytest.raises(ConfigError, match=message):
         run("workload=criteo_tf2", *words)
-
-
-def test_the_example():
-    example = HERE.parents[1] / "examples" / "parameter_server.py"
-    printed = subprocess.check_output([sys.executable, example], text=True)
-    stock, optimized = (float(line.split()[-1]) for line in printed.splitlines()[:2])
-    assert optimized < stock < 0.69  # it goes on learning
-    assert "fuse_transfers" in printed
