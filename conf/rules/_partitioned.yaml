@@ -26,11 +26,8 @@ stitch:
     merged: ParallelDynamicStitch(*positions, *share) | DynamicStitch(*positions, *share)
     positions: &positions DynamicPartition(Range(0, _, 1), assignment)[part]
 
-# A stitch's gradient. Its mask is for repeated positions, which a partition of a range never has.
+# A stitch's gradient, without its mask.
 row:
   match:
-    share: Mul(taken, Reshape(Cast(Equal(GatherV2(winners, positions, 0), numbers)), _)) | taken
-    taken: GatherV2(values, positions, 0)
-    winners: ParallelDynamicStitch(*positions, *numbers) | DynamicStitch(*positions, *numbers)
-    numbers: Reshape(...)
+    share: GatherV2(values, positions, 0)
     positions: *positions

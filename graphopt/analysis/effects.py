@@ -35,6 +35,23 @@ def step_nodes(graph: Graph) -> dict[Node, None]:
     return ancestors(graph.fetches)
 
 
+@analysis
+def initializers(graph: Graph) -> set[Node]:
+    """The assignments whose value follows from no input and no variable, and that await neither."""
+
+    def varies(node: Node, known: dict[Node, bool]) -> bool:
+        is_source = node.op in ops.VARIABLES or node.op in ops.PLACEHOLDERS or graph.is_fed(node)
+        return is_source or any(known[source] for source in node.sources())
+
+    varying = propagate(graph, False, varies)
+    return {
+        node
+        for node in graph
+        if node.op in ("Assign", "AssignVariableOp")
+        and not any(varying[source] for source in (node.inputs[1].node, *node.controls))
+    }
+
+
 class Needs(dict[Node, Nodes]):
     """For each node, the roots that need it, along the edges that count.
 

@@ -1,6 +1,6 @@
 """Takes away the nodes that a rewrite replaced."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
@@ -27,6 +27,18 @@ def retire(graph: Graph, replaced: Iterable[Node], orphans: Iterable[Node] = ())
         renamed = node.name.startswith(RETIRED_SCOPE)
         if node in graph and node not in graph.pinned and not (graph.closed or renamed):
             graph.rename(node, f"{RETIRED_SCOPE}/{node.name}")
+
+
+def swap(
+    graph: Graph,
+    replacements: Mapping[Node, Node],
+    replaced: Iterable[Node] = (),
+    orphans: Iterable[Node] = (),
+) -> None:
+    """Puts each new node in its old one's place, and retires what led up to the old ones."""
+    orphans = [*(source for old in replacements for source in old.sources()), *orphans]
+    graph.replace(replacements)
+    retire(graph, [node for node in replaced if node in graph], orphans)
 
 
 def _is_plumbing(node: Node) -> bool:

@@ -19,7 +19,7 @@ from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.rewrite.builder import Builder
-from graphopt.rewrite.cleanup import retire
+from graphopt.rewrite.cleanup import retire, swap
 
 _FEWEST_COLUMNS = 4
 _CUTS = ("SplitV", "Unpack")
@@ -93,9 +93,7 @@ def rejoin(graph: Graph, report: PassReport) -> None:
             operands = [inputs, join.inputs[-1]] if len(inputs) > 1 else inputs
             op = "ConcatV2" if len(inputs) > 1 else "Identity"
             swaps[join] = build.node(op, *operands, after=join.controls, fresh=True)
-    orphans = [source for join in swaps for source in join.sources()]
-    graph.replace(swaps)
-    retire(graph, [node for node in bypassed if node in graph], orphans)
+    swap(graph, swaps, bypassed)
     # A gradient waits for its whole split, which would keep that running.
     idle = [n for n in dict.fromkeys(bypassed) if n in graph and n.op in _CUTS]
     idle = [n for n in idle if all(t.node is not n for u in graph.users(n) for t in u.inputs)]

@@ -16,39 +16,41 @@ from graphopt.graph.graph import Graph, NewVariable
 from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport, Piece
 from graphopt.passes.fuse_and_shard import Settings
-from graphopt.passes.fuse_and_shard.families import (
+from graphopt.passes.fuse_and_shard.groups import (
     ASSIGNS,
     COPY_HINT,
     PROBES,
-    Families,
-    Family,
+    GroupFinder,
     NotUnderstood,
+    VariableGroup,
 )
 from graphopt.passes.fuse_and_shard.routing import Slot
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Part
 from graphopt.passes.fuse_and_shard.variables import Moved, Variable
 from graphopt.rewrite.builder import Builder
-from graphopt.rewrite.cleanup import retire
+from graphopt.rewrite.copying import copy_subgraph
 
 
 @dataclass(eq=False)
 class _Shard:
-    """A new family: one variable for each of the old ones' roles."""
+    """A new group: one variable for each of the old ones' roles."""
 
     label: str
     device: Device
-    pieces: list[tuple[Family, range]]
-    slice_of: tuple[Family, range, int] | None = None  # the table's first part, rows, and length
+    pieces: list[tuple[VariableGroup, range]]
+    slice_of: tuple[VariableGroup, range, int] | None = (
+        None  # the table's first part, rows, and length
+    )
     variables: list[Variable] = field(default_factory=list)
 
 
 class Relayout:
     def __init__(self, graph: Graph, report: PassReport) -> None:
         self._graph, self._report, self._where = graph, report, placement(graph)
-        self._families: dict[Node | Tensor, Family] = {}
+        self._groups: dict[Node | Tensor, VariableGroup] = {}
         self._shards: dict[Slot, _Shard] = {}
-        self._spans: defaultdict[Family, list[tuple[int, Slot, int]]] = defaultdict(list)
+        self._spans: defaultdict[VariableGroup, list[tuple[int, Slot, int]]] = defaultdict(list)
         self._copies: defaultdict[Node, list[Node]] = defaultdict(list)
 
     def choose(self, stages: list[Stage], settings: Settings) -> None:
@@ -70,38 +72,40 @@ class Relayout:
             shards += self._merge(tables)
         self._make_variables(shards)
 
-    def _understood_tables(self, stages: list[Stage]) -> dict[tuple[Family, ...], list[Hashable]]:
-        """Each table's families, and for each of those the stage that updates it."""
+    def _understood_tables(
+        self, stages: list[Stage]
+    ) -> dict[tuple[VariableGroup, ...], list[Hashable]]:
+        """Each table's groups, and for each of those the stage that updates it."""
         lookups: defaultdict[Node | Tensor, list[Part]] = defaultdict(list)
         updates: defaultdict[Node | Tensor, list[Part]] = defaultdict(list)
         stage_of: dict[Node | Tensor, Stage] = {}
-        groups: dict[tuple[Node | Tensor, ...], None] = {}
+        together: dict[tuple[Node | Tensor, ...], None] = {}
         for stage in stages:
             for unit in stage.units:
-                groups[tuple(part.store for part in unit.parts)] = None
+                together[tuple(part.store for part in unit.parts)] = None
                 for part in unit.parts:
                     (updates if stage.kind == "update" else lookups)[part.store].append(part)
                     stage_of.update({part.store: stage} if stage.kind == "update" else {})
-        families, taken = Families(self._graph), set[Node | Tensor]()
+        finder, taken = GroupFinder(self._graph), set[Node | Tensor]()
         taken.update(new.handle for new in self._graph.new_variables)  # if the pass is listed twice
-        tables: dict[tuple[Family, ...], list[Hashable]] = {}
-        for stores in sorted(groups, key=len, reverse=True):
+        tables: dict[tuple[VariableGroup, ...], list[Hashable]] = {}
+        for stores in sorted(together, key=len, reverse=True):
             variables = [store for store in stores if isinstance(store, Node)]
             if taken.intersection(stores) or len(variables) < len(stores):
                 continue
             taken.update(stores)
             try:
-                table = tuple(families.of(v, lookups[v], updates[v]) for v in variables)
+                table = tuple(finder.of(v, lookups[v], updates[v]) for v in variables)
             except NotUnderstood as error:
                 self._report.skip(variables[0].name, str(error))
                 continue
-            self._families.update(zip(variables, table, strict=True))
+            self._groups.update(zip(variables, table, strict=True))
             tables[table] = [stage_of.get(variable) for variable in variables]
         return tables
 
-    def _split(self, tables: list[tuple[Family, ...]], count: int) -> list[_Shard]:
+    def _split(self, tables: list[tuple[VariableGroup, ...]], count: int) -> list[_Shard]:
         """Even ranges of rows, each on the task that holds the least so far."""
-        moving = {v for table in tables for family in table for v in family.variables}
+        moving = {v for table in tables for group in table for v in group.variables}
         load = dict.fromkeys(self._where.servers(), 0)
         for node in self._graph:
             if node.op in ops.VARIABLES and node not in moving and self._where.host(node) in load:
@@ -109,7 +113,7 @@ class Relayout:
                 load[self._where.host(node)] += math.prod(dim or 1 for dim in shape) * _size(node)
         shards = []
         for table in sorted(tables, key=_bytes, reverse=True):
-            total = sum(family.shape[0] for family in table)
+            total = sum(group.shape[0] for group in table)
             number, used = min(count, total), Counter[Device]()
             for index in range(number):
                 rows = range(total * index // number, total * (index + 1) // number)
@@ -117,31 +121,31 @@ class Relayout:
                 used[host] += 1
                 load[host] += _bytes(table) * len(table[0].variables) // number
                 pieces, start = [], 0
-                for family in table:
-                    own = range(max(rows.start - start, 0), min(rows.stop - start, family.shape[0]))
-                    pieces += [(family, own)] if own else []
-                    start += family.shape[0]
+                for group in table:
+                    own = range(max(rows.start - start, 0), min(rows.stop - start, group.shape[0]))
+                    pieces += [(group, own)] if own else []
+                    start += group.shape[0]
                 label = f"shard_{index}_of_{number}"
                 shards.append(_Shard(label, host.cpu, pieces, (table[0], rows, total)))
             self._report.rewrote("table sharded", table[0].variables[0].name, f"{number} shards")
         return shards
 
-    def _merge(self, tables: dict[tuple[Family, ...], list[Hashable]]) -> list[_Shard]:
-        alike: defaultdict[Hashable, list[Family]] = defaultdict(list)
+    def _merge(self, tables: dict[tuple[VariableGroup, ...], list[Hashable]]) -> list[_Shard]:
+        alike: defaultdict[Hashable, list[VariableGroup]] = defaultdict(list)
         for table, stages in tables.items():
-            for family, stage in zip(table, stages, strict=True):
-                alike[self._where.host(family.variables[0]), stage, family.signature].append(family)
+            for group, stage in zip(table, stages, strict=True):
+                alike[self._where.host(group.variables[0]), stage, group.signature].append(group)
         shards = []
-        for group in alike.values():
-            first = group[0].variables[0]
-            if len(group) == 1:
+        for members in alike.values():
+            first = members[0].variables[0]
+            if len(members) == 1:
                 self._report.skip(first.name, "no other table on its task has its width and update")
                 continue
-            content = repr([(family.variables[0].name, family.shape) for family in group])
+            content = repr([(group.variables[0].name, group.shape) for group in members])
             label = f"merged_{hashlib.sha256(content.encode()).hexdigest()[:8]}"
-            pieces = [(family, range(family.shape[0])) for family in group]
+            pieces = [(group, range(group.shape[0])) for group in members]
             shards.append(_Shard(label, self._where[first].cpu, pieces))
-            self._report.rewrote("tables merged", first.name, f"{len(group)} tables")
+            self._report.rewrote("tables merged", first.name, f"{len(members)} tables")
         return shards
 
     def _make_variables(self, shards: list[_Shard]) -> None:
@@ -157,61 +161,54 @@ class Relayout:
                 shard.variables[0].handle, shard.device, shard.variables[0].dtype, row, True
             )
             self._shards[slot], offset = shard, 0
-            for family, rows in shard.pieces:
-                self._spans[family].append((rows.start, slot, offset))
+            for group, rows in shard.pieces:
+                self._spans[group].append((rows.start, slot, offset))
                 offset += len(rows)
 
     # For the stages
 
     def spans(self, part: Part) -> list[tuple[int, Slot, int]]:
         """The first row, the slot and the offset there of each piece, if the part has moved."""
-        return self._spans.get(self._families.get(part.store), [])  # type: ignore[arg-type]
+        return self._spans.get(self._groups.get(part.store), [])  # type: ignore[arg-type]
 
     def table_for(self, part: Part, slot: Slot) -> Tensor:
-        return self._view(self._families[part.store], part.table, slot)
+        return self._view(self._groups[part.store], part.table, slot)
 
-    def _view(self, family: Family, tensor: Tensor, slot: Slot) -> Tensor:
-        role, is_handle = family.views[tensor]
+    def _view(self, group: VariableGroup, tensor: Tensor, slot: Slot) -> Tensor:
+        role, is_handle = group.views[tensor]
         variable = self._shards[slot].variables[role]
         return variable.handle.output() if is_handle else variable.value
 
     def copy_update(
-        self, part: Part, slot: Slot, inlets: dict[Tensor, Tensor], there: Builder
+        self, part: Part, slot: Slot, split_inputs: dict[Tensor, Tensor], there: Builder
     ) -> None:
-        """One family's update, on the new variables, serves all the families in them."""
-        family, copies = self._families[part.store], dict[Node, Node]()
-        for node in family.update:
-            inputs = [
-                copies[t.node].output(t.port)
-                if t.node in copies
-                else self._view(family, t, slot)
-                if t in family.views
-                else inlets.get(t, t)
-                for t in node.inputs
-            ]
-            taken = [t.node for t in node.inputs if t in inlets and part.rule.yields]
-            controls = [copies.get(c, c) for n in (node, *taken) for c in n.controls]
-            copies[node] = there.copy(node, inputs, controls)
+        """One group's update, on the new variables, serves all the groups in them."""
+        group = self._groups[part.store]
+        taken = [tensor for node in group.update for tensor in node.inputs]
+        views = {t: self._view(group, t, slot) for t in taken if t in group.views}
+        copies = copy_subgraph(there, group.update, views | split_inputs)
+        for node, copy in copies.items():
+            self._graph.rewire(copy, controls=[*copy.controls, *part.dropped_waits(node)])
         for served, _ in self._shards[slot].pieces:
-            for old, new in zip(served.update, copies.values(), strict=True):
-                self._copies[old].append(new)
+            for old, like in zip(served.update, group.update, strict=True):
+                self._copies[old].append(copies[like])
 
-    def remove_old_updates(self) -> None:
-        graph = self._graph
-        graph.redirect({}, self._copies)
+    def old_updates(self) -> list[Node]:
+        """Hands their control edges to the copies, and gives the nodes to retire."""
+        self._graph.redirect({}, self._copies)
         old = dict.fromkeys(self._copies)
         pending = list(old)
         for node in pending:  # with the unused reads that optimizers leave after a write
-            pending += [user for user in graph.users(node) if user not in old]
-            old.update(dict.fromkeys(graph.users(node)))
-        retire(graph, old)
+            pending += [user for user in self._graph.users(node) if user not in old]
+            old.update(dict.fromkeys(self._graph.users(node)))
+        return pending
 
     # For everything else that used the old variables
 
     def move_maintenance(self) -> None:
         graph, swaps, old_variables = self._graph, dict[Node, Node](), list[Node]()
-        for family in self._spans:
-            moved = [self._moved(family, role) for role in range(len(family.variables))]
+        for group in self._spans:
+            moved = [self._moved(group, role) for role in range(len(group.variables))]
             for each in moved:
                 self._move_users(each, swaps)
                 graph.layouts[each.old.name] = [
@@ -220,7 +217,7 @@ class Relayout:
                 ]
                 if each.written:
                     self._register(each.written, each.old)
-            old_variables += family.variables
+            old_variables += group.variables
         for shard in self._shards.values():
             first, rows, total = shard.slice_of or (shard.pieces[0][0], None, 0)
             for variable, old in zip(shard.variables, first.variables, strict=True):
@@ -231,10 +228,10 @@ class Relayout:
             graph.pinned.pop(old, None)
             graph.remove(old)
 
-    def _moved(self, family: Family, role: int) -> Moved:
-        moved = Moved(family.variables[role], family.shape)
-        ends = [start for start, _, _ in self._spans[family][1:]] + [family.shape[0]]
-        for (start, slot, offset), end in zip(self._spans[family], ends, strict=True):
+    def _moved(self, group: VariableGroup, role: int) -> Moved:
+        moved = Moved(group.variables[role], group.shape)
+        ends = [start for start, _, _ in self._spans[group][1:]] + [group.shape[0]]
+        for (start, slot, offset), end in zip(self._spans[group], ends, strict=True):
             variable = self._shards[slot].variables[role]
             moved.pieces.append((range(start, end), variable, range(offset, offset + end - start)))
         if any(len(rows) < variable.shape[0] for rows, variable, _ in moved.pieces):
@@ -278,10 +275,10 @@ def _size(variable: Node) -> int:
     return int(tf.as_dtype(variable.attr("dtype").type).size)
 
 
-def _bytes(table: tuple[Family, ...]) -> int:
-    return sum(math.prod(family.shape) * _size(family.variables[0]) for family in table)
+def _bytes(table: tuple[VariableGroup, ...]) -> int:
+    return sum(math.prod(group.shape) * _size(group.variables[0]) for group in table)
 
 
-def _are_alike(table: tuple[Family, ...], stages: list[Hashable]) -> bool:
+def _are_alike(table: tuple[VariableGroup, ...], stages: list[Hashable]) -> bool:
     """A shard may take rows from several parts, and then one update must serve them all."""
-    return len({family.signature for family in table}) == len(set(stages)) == 1
+    return len({group.signature for group in table}) == len(set(stages)) == 1

@@ -1,7 +1,7 @@
 """One routing step for the ids of many tables.
 
 Every row of every table gets a key in one range of integers. The keys are deduplicated together,
-sorted by the variable that holds them, and cut into lanes: one for each task and row shape.
+sorted by the variable that holds them, and cut into requests: one for each task and row shape.
 """
 
 import itertools
@@ -74,7 +74,9 @@ Listed = tuple[Table, Tensor]  # one of a table's lists of ids
 
 
 @dataclass(eq=False)
-class Lane:
+class Request:
+    """The ids for one task's variables of one dtype and row shape, which travel together."""
+
     slots: list[Slot]
     there: Builder
     rows: Tensor  # in each slot's own numbering, slot after slot
@@ -83,7 +85,7 @@ class Lane:
     _ids: dict[Any, list[Tensor]] = field(default_factory=dict)  # each slot asks for its own
 
     def spread(self, tensor: Tensor) -> list[Tensor]:
-        """Each slot's share, on its task, of a tensor that is in the lane's order."""
+        """Each slot's share, on its task, of a tensor that is in the request's order."""
         return self.there.split(tensor, self.counts, len(self.slots))
 
     def ids(self, dtype: Any) -> list[Tensor]:
@@ -175,7 +177,7 @@ class Route:
         data = ["ids out of range:", build.gather(ids, found), culprits]
         return build.node("Assert", build("Equal", build("Size", found), 0), data)
 
-    # From keys to lanes
+    # From keys to requests
 
     def _sort(self, keys: Tensor) -> None:
         build = self.build
@@ -184,11 +186,13 @@ class Route:
             for table, base in self._bases.items()
             for span in table.spans
         ]
-        lanes: dict[Hashable, dict[Slot, None]] = {}
+        requests: dict[Hashable, dict[Slot, None]] = {}
         for _, span in spans:
             slot = span.slot
-            lanes.setdefault((slot.dtype, slot.row, slot.device), {})[slot] = None
-        numbers = {slot: i for i, slot in enumerate(s for lane in lanes.values() for s in lane)}
+            requests.setdefault((slot.dtype, slot.row, slot.device), {})[slot] = None
+        numbers = {
+            slot: i for i, slot in enumerate(s for request in requests.values() for s in request)
+        }
         shifts = np.array([span.offset - start for start, span in spans])
 
         rows, self._order = keys, None
@@ -210,16 +214,21 @@ class Route:
             self._order = build.concat(by_slot.outputs)
             rows = build.gather(rows, self._order)
             counts = build("Bincount", slot_of, len(numbers), build.constant([], tf.int32))
-        widths = [len(lane) for lane in lanes.values()]
-        self._lane_sizes = build(
-            "UnsortedSegmentSum", counts, np.repeat(range(len(lanes)), widths), len(lanes)
+        widths = [len(request) for request in requests.values()]
+        self._request_sizes = build(
+            "UnsortedSegmentSum", counts, np.repeat(range(len(requests)), widths), len(requests)
         )
-        self.lanes = [
-            Lane(list(slots), self._builder_on(next(iter(slots)).device), lane_rows, lane_counts)
-            for slots, lane_rows, lane_counts in zip(
-                lanes.values(),
-                build.split(rows, self._lane_sizes, len(lanes)),
-                build.split(counts, widths, len(lanes)),
+        self.requests = [
+            Request(
+                list(slots),
+                self._builder_on(next(iter(slots)).device),
+                request_rows,
+                request_counts,
+            )
+            for slots, request_rows, request_counts in zip(
+                requests.values(),
+                build.split(rows, self._request_sizes, len(requests)),
+                build.split(counts, widths, len(requests)),
                 strict=True,
             )
         ]
@@ -230,8 +239,8 @@ class Route:
     def _kinds(
         self, wanted: set[Kind]
     ) -> Iterator[tuple[list[int], Tensor, list[tuple[_Run, Tensor | None]]]]:
-        """For each row shape: its lanes, their sizes, and its runs with where in those lanes each
-        id is."""
+        """For each row shape: its requests, their sizes, and its runs with where in those requests
+        each id is."""
         build, position, runs = self.build, self._origin, self._runs
         if self._order is not None:
             rank = build("InvertPermutation", self._order)
@@ -240,26 +249,28 @@ class Route:
         if len(runs) > 1:
             counts = build("Pack", [run.layout.count() for run in runs])
             shares = build.split(position or build("Range", 0, self._count, 1), counts, len(runs))
-        lanes: dict[Hashable, list[int]] = {}
-        for number, lane in enumerate(self.lanes):
-            lanes.setdefault(lane.slots[0].kind, []).append(number)
-        all_sizes = build.split(self._lane_sizes, [len(own) for own in lanes.values()], len(lanes))
-        for (kind, own), sizes in zip(lanes.items(), all_sizes, strict=True):
+        requests: dict[Hashable, list[int]] = {}
+        for number, request in enumerate(self.requests):
+            requests.setdefault(request.slots[0].kind, []).append(number)
+        all_sizes = build.split(
+            self._request_sizes, [len(own) for own in requests.values()], len(requests)
+        )
+        for (kind, own), sizes in zip(requests.items(), all_sizes, strict=True):
             if kind not in wanted:
                 continue
             mine = [pair for pair in zip(runs, shares, strict=True) if pair[0].kind == kind]
             if own[0]:
-                start = build("Sum", build("Slice", self._lane_sizes, [0], own[:1]), 0)
+                start = build("Sum", build("Slice", self._request_sizes, [0], own[:1]), 0)
                 mine = [(run, build("Sub", share, start)) for run, share in mine]
             yield own, sizes, mine
 
     # Moving rows
 
     def stitch(self, replies: Sequence[Tensor]) -> dict[Listed, Tensor]:
-        """From a reply for each lane, the rows for each list of ids."""
+        """From a reply for each request, the rows for each list of ids."""
         found: dict[Listed, Tensor] = {}
-        for lanes, _, runs in self._kinds({table.kind for table in self.tables}):
-            reply = self.build.concat([replies[lane] for lane in lanes])
+        for requests, _, runs in self._kinds({table.kind for table in self.tables}):
+            reply = self.build.concat([replies[request] for request in requests])
             for run, position in runs:
                 rows = reply if position is None else self.build.gather(reply, position)
                 found.update(zip(run.lists, run.layout.split(rows, run.kind[1]), strict=True))
@@ -267,15 +278,15 @@ class Route:
 
     def scatter(
         self, values: Mapping[Table, list[Tensor]], after: Sequence[Node] = ()
-    ) -> dict[Lane, Tensor]:
-        """From rows for each list of ids, those for its lanes. Rows of one key are summed."""
-        build, shares = self.build, dict[Lane, Tensor]()
+    ) -> dict[Request, Tensor]:
+        """From rows for each list of ids, those for its requests. Rows of one key are summed."""
+        build, shares = self.build, dict[Request, Tensor]()
         # A table may have one list of ids twice, with other rows each time.
         waiting: defaultdict[Listed, list[Tensor]] = defaultdict(list)
         for table, own in values.items():
             for ids, rows in zip(table.ids, own, strict=True):
                 waiting[table, ids].append(rows)
-        for lanes, sizes, runs in self._kinds({table.kind for table in values}):
+        for requests, sizes, runs in self._kinds({table.kind for table in values}):
             row = runs[0][0].kind[1]
             joined = [r.layout.join([waiting[x].pop(0) for x in r.lists], row) for r, _ in runs]
             rows = build.concat(joined)
@@ -285,8 +296,8 @@ class Route:
             if positions := [position for _, position in runs if position]:
                 total = build("Sum", sizes, 0)
                 rows = _sum_by(build, rows, width, build.concat(positions), total)
-            served = [self.lanes[number] for number in lanes]
-            shares.update(zip(served, build.split(rows, sizes, len(lanes)), strict=True))
+            served = [self.requests[number] for number in requests]
+            shares.update(zip(served, build.split(rows, sizes, len(requests)), strict=True))
         return shares
 
 

@@ -11,7 +11,8 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard.subgraphs import BY_ID, SHARD_SCOPE, Subgraph
 from graphopt.rewrite.builder import Builder
-from graphopt.rewrite.cleanup import retire
+from graphopt.rewrite.cleanup import swap
+from graphopt.rewrite.copying import copy_subgraph
 
 
 class SubgraphSharder:
@@ -35,18 +36,10 @@ class SubgraphSharder:
         inputs, merge = self._split(subgraph, home, count)
         outputs: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in subgraph.merges}
         for index, server in zip(range(count), itertools.cycle(servers)):
-            there, copies = self._builder(server.cpu, frame), dict[Node, Node]()
-            for node in subgraph.nodes:
-                taken = [
-                    copies[t.node].output(t.port)
-                    if t.node in copies
-                    else inputs[node, i][index]
-                    if (node, i) in inputs
-                    else t
-                    for i, t in enumerate(node.inputs)
-                ]
-                copies[node] = there.copy(node, taken, [copies.get(c, c) for c in node.controls])
-                self._copies.setdefault(node, []).append(copies[node])
+            own = {at: shares[index] for at, shares in inputs.items()}
+            copies = copy_subgraph(self._builder(server.cpu, frame), subgraph.nodes, by_input=own)
+            for node, copy in copies.items():
+                self._copies.setdefault(node, []).append(copy)
             for tensor, shares in outputs.items():
                 shares.append(copies[tensor.node].output(tensor.port))
         for tensor, kind in subgraph.merges.items():
@@ -104,10 +97,7 @@ class SubgraphSharder:
                 build = self._builder(device, self._context.of(node).frame)
                 swaps[node] = build.node("IdentityN", results, fresh=True)
         graph.redirect(self._results, self._copies)
-        orphans = [source for node in swaps for source in node.sources()]
-        graph.replace(swaps)
-        orphans += [tensor.node for tensor in self._results.values()]
-        retire(graph, [node for node in self._copies if node in graph], orphans)
+        swap(graph, swaps, self._copies, [tensor.node for tensor in self._results.values()])
 
 
 def _owner(build: Builder, ids: Tensor, kind: str, count: int, limit: int | None) -> Tensor:

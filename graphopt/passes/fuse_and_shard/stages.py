@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from graphopt.analysis.effects import effects, needs, union
+from graphopt.analysis.effects import needs, union
 from graphopt.analysis.frames import Context, frames, run_order
+from graphopt.analysis.joining import join_key
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import controls_of
 from graphopt.graph.devices import Device
@@ -56,12 +57,7 @@ def _feeders(unit: Unit) -> Iterator[Tensor | Node]:
 def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport) -> list[Stage]:
     """Lookups come before the updates of their level. Units of one level never wait for one
     another, so joining them makes no cycle."""
-    where, context, needed_by, before = (
-        placement(graph),
-        frames(graph),
-        needs(graph),
-        effects(graph),
-    )
+    where, context, needed_by = placement(graph), frames(graph), needs(graph)
     outlets = {node for unit in units for node in _outlets(unit)}
     depth: dict[Node, int] = {}
     for node in run_order(graph):
@@ -75,23 +71,21 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
         if any(depth[node] <= level for node in own):
             report.skip(unit.subject, "fusing its parts could make a cycle")
             continue
-        incoming = [*map(context.of, unit.inputs), *map(context.of, waits(unit))]
-        joined = Context(incoming[0].frame, frozenset().union(*(c.conditions for c in incoming)))
         roots = needed_by[unit.output] if unit.output else union(needed_by[node] for node in own)
         source = unit.ids[0].node
         host = where.client if source.op.startswith("Placeholder") else where.host(source)
+        joining = join_key(graph, feeders, roots)
         stage = Stage(
             level,
             unit.kind,
             unit.rule.dedup and (dedup or bool(unit.rule.yields)),
             (where[source] if where.host(source) == host else host).cpu,
-            joined,
+            joining.context,
             roots,
         )
         key = (
-            *(stage.level, stage.kind, stage.dedup, host, joined, roots),
+            *(stage.level, stage.kind, stage.dedup, host, joining),
             context.of(unit.output) if unit.output else None,
-            union(map(before.of, feeders)),
             unit if unit.kind == "sum" or not roots else None,
         )
         stages.setdefault(key, stage).units.append(unit)

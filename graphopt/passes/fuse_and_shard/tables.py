@@ -1,7 +1,7 @@
 """Rewrites each stage of lookups or updates onto one route."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
@@ -16,7 +16,8 @@ from graphopt.passes.fuse_and_shard.routing import Listed, Route, Slot, Span, Ta
 from graphopt.passes.fuse_and_shard.stages import Stage
 from graphopt.passes.fuse_and_shard.units import Part, Unit
 from graphopt.rewrite.builder import Builder
-from graphopt.rewrite.cleanup import retire
+from graphopt.rewrite.cleanup import swap
+from graphopt.rewrite.copying import copy_subgraph
 
 
 def bypass_routing(graph: Graph, units: list[Unit]) -> None:
@@ -64,13 +65,9 @@ class TableRewriter:
             for unit in stage.units:
                 self._replaced += unit.routing
                 self._report.rewrote(unit.rule.name, unit.subject, f"{len(unit.parts)} parts")
-        graph = self._graph
-        graph.redirect({}, self._signals)
-        orphans = [source for old in self._results for source in old.sources()]
-        orphans += [t.node for unit in updates for part in unit.parts for t in part.inlets]
-        graph.replace(self._results)
-        self._relayout.remove_old_updates()
-        retire(graph, self._replaced, orphans)
+        self._graph.redirect({}, self._signals)
+        orphans = [t.node for unit in updates for part in unit.parts for t in part.split_inputs]
+        swap(self._graph, self._results, [*self._replaced, *self._relayout.old_updates()], orphans)
 
     def _table(self, units: list[Unit], ids: list[Tensor], number: int) -> Table:
         spans = []
@@ -97,21 +94,10 @@ class TableRewriter:
     ) -> Node:
         if slot.is_new:
             changes = {**changes, part.table: self._relayout.table_for(part, slot)}
-        copies: dict[Node, Node] = {}
-
-        def copied(node: Node) -> Node:
-            if node not in copies:
-                inputs = [changes.get(tensor) or translated(tensor) for tensor in node.inputs]
-                copies[node] = there.copy(node, inputs, node.controls)
-            return copies[node]
-
-        def translated(tensor: Tensor) -> Tensor:
-            if tensor.node in part.body:
-                return copied(tensor.node).output(tensor.port)
-            is_axis = tensor.node.op == "Const" and tensor.node in part.match.nodes
-            return there.constant(constant(self._graph, tensor)) if is_axis else tensor
-
-        return copied(part.anchor)
+        taken = [tensor for node in part.body for tensor in node.inputs]
+        axes = [t for t in taken if t.node.op == "Const" and t.node in part.match.nodes]
+        local = {axis: there.constant(constant(self._graph, axis)) for axis in axes}
+        return copy_subgraph(there, part.body, local | changes)[part.anchor]
 
     def _look_up(self, stage: Stage) -> None:
         same_table: dict[Hashable, list[Unit]] = {}
@@ -142,17 +128,17 @@ class TableRewriter:
             for span in table.spans:
                 parts_of.setdefault(span.slot, []).extend(unit.parts[span.part] for unit in units)
         replies = []
-        for lane in route.lanes:
+        for request in route.requests:
             rows = []
-            for index, slot in enumerate(lane.slots):
+            for index, slot in enumerate(request.slots):
                 first = parts_of[slot][0]
-                local = lane.ids(first.ids.dtype)[index]
-                gather = self._copy_body(first, slot, lane.there, {first.ids: local})
+                local = request.ids(first.ids.dtype)[index]
+                gather = self._copy_body(first, slot, request.there, {first.ids: local})
                 rows.append(gather.output())
                 for part in parts_of[slot]:
                     self._signals.setdefault(part.anchor, []).append(gather)
-            replies.append(lane.there.concat(rows))
-            lane.reply = replies[-1].node
+            replies.append(request.there.concat(rows))
+            request.reply = replies[-1].node
         stitched = route.stitch(replies)
         for unit, own in listed.items():
             self._deliver(unit, stage, route, stitched[own])
@@ -171,8 +157,8 @@ class TableRewriter:
             shape = build.concat([build("Shape", ids), row]) if dims is None else [*dims, *row]
             result = build.node("Reshape", rows, shape, after=after, fresh=True)
         self._finish(unit, result)
-        for stray in unit.parts[0].strays:
-            self._graph.move(stray, stage.home)
+        for node in unit.parts[0].postprocessing:
+            self._graph.move(node, stage.home)
 
     def _finish(self, unit: Unit, result: Node) -> None:
         assert unit.output is not None
@@ -186,11 +172,11 @@ class TableRewriter:
         route = self._route(stage, [table])
         shares = {tensor: route.scatter({table: [tensor]}) for (tensor,) in unit.rows.values()}
         partial = []
-        for lane in route.lanes:
-            for index, slot in enumerate(lane.slots):
-                changes = {old: lane.spread(new[lane])[index] for old, new in shares.items()}
-                changes[part.ids] = lane.ids(part.ids.dtype)[index]
-                partial.append(self._copy_body(part, slot, lane.there, changes).output())
+        for request in route.requests:
+            for index, slot in enumerate(request.slots):
+                changes = {old: request.spread(new[request])[index] for old, new in shares.items()}
+                changes[part.ids] = request.ids(part.ids.dtype)[index]
+                partial.append(self._copy_body(part, slot, request.there, changes).output())
         self._finish(unit, route.build.node("AddN", partial, fresh=True))
 
     def _update(self, stage: Stage) -> None:
@@ -205,17 +191,21 @@ class TableRewriter:
             for tensors in unit.rows.values()
         }
         part_of = {s.slot: unit.parts[s.part] for table, unit in pairs for s in table.spans}
-        for lane, share in route.scatter(values, after).items():
-            if lane.reply:  # the lookups go first, even if the gradient does not depend on them
-                share = lane.there("Identity", share, after=[lane.reply])
-            for index, (slot, rows) in enumerate(zip(lane.slots, lane.spread(share), strict=True)):
+        for request, share in route.scatter(values, after).items():
+            if request.reply:  # the lookups go first, even if the gradient does not depend on them
+                share = request.there("Identity", share, after=[request.reply])
+            for index, (slot, rows) in enumerate(
+                zip(request.slots, request.spread(share), strict=True)
+            ):
                 part = part_of[slot]
                 changes = {
-                    inlet: rows if part.rule.split[name] == "row" else lane.ids(inlet.dtype)[index]
-                    for inlet, name in part.inlets.items()
+                    taken: rows
+                    if part.rule.split[name] == "row"
+                    else request.ids(taken.dtype)[index]
+                    for taken, name in part.split_inputs.items()
                 }
                 if slot.is_new:
-                    self._relayout.copy_update(part, slot, changes, lane.there)
+                    self._relayout.copy_update(part, slot, changes, request.there)
                 else:
                     self._feed(part, changes)
         for unit in units:
@@ -226,24 +216,21 @@ class TableRewriter:
 
     def _lookups_route(self, stage: Stage, tables: list[Table]) -> tuple[Route, list[Table]] | None:
         """It has the ids where they are needed already. It can serve if using it runs no more, and
-        if the stage updates every table of the lanes that it uses."""
+        if the stage updates every table of the requests that it uses."""
         uses = [_use(stage, unit, table) for unit, table in zip(stage.units, tables, strict=True)]
         found = [self._routed[use] for use in dict.fromkeys(uses) if use in self._routed]
         if len(found) < len(tables) or len({route for route, _, _ in found}) > 1:
             return None
         (route, earlier, _), own = found[0], [table for _, _, table in found]
         kinds = {table.kind for table in own}
-        whole_lanes = len(own) == sum(table.kind in kinds for table in route.tables)
-        return (route, own) if whole_lanes and stage.needed_by <= earlier.needed_by else None
+        whole_requests = len(own) == sum(table.kind in kinds for table in route.tables)
+        return (route, own) if whole_requests and stage.needed_by <= earlier.needed_by else None
 
     def _feed(self, part: Part, changes: dict[Tensor, Tensor]) -> None:
         """The update stays as it is, and takes its ids and gradients from the route."""
         for taker in part.takers:
-            taken = [tensor for tensor in taker.inputs if tensor in changes]
-            kept = _controls(tensor.node for tensor in taken) if part.rule.yields else []
-            self._graph.rewire(
-                taker, [changes.get(t, t) for t in taker.inputs], [*taker.controls, *kept]
-            )
+            inputs = [changes.get(tensor, tensor) for tensor in taker.inputs]
+            self._graph.rewire(taker, inputs, [*taker.controls, *part.dropped_waits(taker)])
         for node in part.body:  # the route has brought the rows to the table
             if self._where.host(node) != self._where.host(part.table.node):
                 self._graph.move(node, self._where[part.table.node].cpu)
@@ -252,10 +239,6 @@ class TableRewriter:
     def _as_rows(self, build: Builder, tensor: Tensor, row: tuple[int, ...]) -> Tensor:
         shape = self._shapes.of(tensor)
         return tensor if shape and shape[1:] == row else build.reshape_rows(tensor, row)
-
-
-def _controls(nodes: Iterable[Node]) -> list[Node]:
-    return [control for node in nodes for control in node.controls]
 
 
 def _identity(unit: Unit) -> Hashable:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from graphopt.analysis.lookups import idle_mask
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes, static, variable_of
 from graphopt.graph import ops
@@ -28,9 +29,9 @@ class Part:
     table: Tensor
     shape: tuple[int, ...]
     body: list[Node]  # what runs beside the table, and goes on doing so
-    inlets: dict[Tensor, str]  # where the split inputs enter, with their names in the rule
-    takers: list[Node]  # the nodes that take the inlets
-    strays: list[Node] = field(default_factory=list)  # work on a result, to follow it home
+    split_inputs: dict[Tensor, str]  # where the split inputs enter, with their names in the rule
+    takers: list[Node]  # the nodes that take the split_inputs
+    postprocessing: list[Node] = field(default_factory=list)  # such as the clip of max_norm
 
     @property
     def ids(self) -> Tensor:
@@ -39,6 +40,11 @@ class Part:
     @property
     def store(self) -> Node | Tensor:
         return variable_of(self.table) or self.table
+
+    def dropped_waits(self, taker: Node) -> list[Node]:
+        """The control inputs of the yielded entries that it takes, which the route replaces."""
+        dropped = [t.node for t in taker.inputs if t in self.split_inputs and self.rule.yields]
+        return [control for node in dropped for control in node.controls]
 
 
 @dataclass(eq=False)
@@ -117,15 +123,15 @@ class UnitFinder:
         yielded = {match.tensors[name]: source for name, source in rule.yields.items()}
         exits = {tensor.node for tensor in yielded} or {anchor}
         split = [name for name in (*rule.role("id"), *rule.role("row")) if name in match.tensors]
-        inlets = yielded or {match.tensors[name]: name for name in split}
-        users = dict.fromkeys(u for tensor in inlets for u in self._graph.consumers(tensor))
+        split_inputs = yielded or {match.tensors[name]: name for name in split}
+        users = dict.fromkeys(u for tensor in split_inputs for u in self._graph.consumers(tensor))
         takers = [user for user in users if (user in match.nodes) != bool(yielded)]
         body = [] if yielded else inner
         if rule.merge:
             self._looked_up.add(variable_of(table))
         elif yielded:
             table = self._table_behind(table, takers)
-        part = Part(rule, match, anchor, table, shape or (), body, inlets, takers)
+        part = Part(rule, match, anchor, table, shape or (), body, split_inputs, takers)
 
         def leaks(node: Node) -> bool:
             outside = [u for u in self._graph.users(node) if u not in match.nodes]
@@ -142,7 +148,7 @@ class UnitFinder:
             reason = "the table's shape is not static"
         elif self._where.device(table.node).type not in (None, "CPU"):
             reason = "the table is on a GPU, where bad ids raise no error"
-        elif len(inlets) < len(yielded or split):
+        elif len(split_inputs) < len(yielded or split):
             reason = "one tensor is both its ids and its rows"
         elif any(map(leaks, inner)):
             reason = "a value inside the match is used outside it"
@@ -150,7 +156,7 @@ class UnitFinder:
             reason = "the summed gradient is used away from its table"
         elif not rule.merge and not self._has_whole_rows(part):
             reason = "the update is not known to hold one whole row an id"
-        elif "stitch" in rule.merge.values() and not self._find_strays(part):
+        elif "stitch" in rule.merge.values() and not self._find_postprocessing(part):
             reason = "the rows are used on the table's own task"
         if reason:
             self._report.skip(anchor.name, reason)
@@ -171,14 +177,14 @@ class UnitFinder:
         """Scatters also take a scalar for all rows."""
         if part.rule.yields:
             rows = tf.TensorShape([None, *part.shape[1:]])
-            sums = [t for t, name in part.inlets.items() if part.rule.split[name] == "row"]
+            sums = [t for t, name in part.split_inputs.items() if part.rule.split[name] == "row"]
             used = [v for taker in part.takers for t in taker.handles() if (v := _written(t))]
             alike = all(self._shapes.stored(v.output()) == part.shape for v in used)
             return alike and all(rows.is_compatible_with(self._shapes.of(t)) for t in sums)
         shape = self._shapes.of(part.match.tensors[part.rule.role("row")[0]])
         return shape is not None and len(shape) >= len(part.shape)
 
-    def _find_strays(self, part: Part) -> bool:
+    def _find_postprocessing(self, part: Part) -> bool:
         """Collects what works on the rows before they leave, such as the clip of `max_norm`."""
         host, found = self._where.host(part.anchor), [part.anchor]
         for node in found:
@@ -188,8 +194,8 @@ class UnitFinder:
                     if not ops.is_pure(user.op) or len(found) > _LONGEST_CLIP:
                         return False
                     found.append(user)
-        part.strays = found[1:]
-        others = [t for node in part.strays for t in node.inputs if t.node not in found]
+        part.postprocessing = found[1:]
+        others = [t for node in part.postprocessing for t in node.inputs if t.node not in found]
         size = self._shapes.estimated_size
         leaving = [n for n in found if any(u not in found for u in self._graph.users(n))]
         return all(size(tensor) <= part.shape[-1] for tensor in others) and (
@@ -210,7 +216,7 @@ class UnitFinder:
                     continue
             for part in group:
                 pairs, passed = sources[part]
-                rows = {n: [t] for t, n in part.inlets.items() if part.rule.split[n] == "row"}
+                rows = {n: [t] for t, n in part.split_inputs.items() if part.rule.split[n] == "row"}
                 if not part.rule.merge:
                     rows = {part.rule.role("row")[0]: [p.values for p in pairs if p.values]}
                 output = part.anchor if part.rule.merge else None
@@ -276,6 +282,15 @@ class UnitFinder:
             routing.extend(node for match in matches for node in match.nodes)
             return matches
 
+        def unmasked(rows: Tensor | None) -> Tensor | None:
+            product, passed = through_identities(rows) if rows else (None, [])
+            if product and product.node.op == "Mul":
+                taken, mask = product.node.inputs
+                if made_by := idle_mask(self._graph, mask):
+                    routing.extend([*passed, product.node, *made_by])
+                    return taken
+            return rows
+
         ids, values, layouts, output = [], [], set(), None
         for pairs in zip(*(pairs for pairs, _ in sources), strict=True):
             layout, split = "mod", shares("mod", [pair.ids for pair in pairs])
@@ -291,9 +306,9 @@ class UnitFinder:
                     or self._stitch_of(part) is not output
                     for match, part in zip(follows, parts, strict=False)
                 ]
-                routing += [node for part in parts for node in part.strays]
+                routing += [node for part in parts for node in part.postprocessing]
             else:
-                follows, wrong = shares("row", [pair.values for pair in pairs]), []
+                follows, wrong = shares("row", [unmasked(pair.values) for pair in pairs]), []
                 values += [match.tensors["values"] for match in follows[:1]]
             if not follows or any(wrong):
                 return None
@@ -305,7 +320,7 @@ class UnitFinder:
         if len(layouts) > 1 or any(node in self._graph.pinned for node in routing):
             return None
         for part in parts:
-            part.strays = []
+            part.postprocessing = []
         rows = {} if rule.merge else {rule.role("row")[0]: values}
         return Unit(parts, layouts.pop(), ids, rows, output, routing)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
 from graphopt.analysis.costs import TRANSFER_US, compute_us, transfer_us
-from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.effects import initializers, step_nodes
 from graphopt.analysis.frames import frames, run_order
 from graphopt.analysis.shapes import shapes, variable_of
 from graphopt.analysis.traffic import Crossing
@@ -68,8 +68,8 @@ class Schedule:
             return False
         answered = self._earliest[tensor.node] + 2 * TRANSFER_US
         writers = (user for user in self._graph.users(variable) if ops.has_effect(user.op))
-        writers = (user for user in writers if user.name != f"{variable.name}/Assign")
-        return any(self._earliest.get(writer, answered) < answered for writer in writers)
+        early = (writer for writer in writers if self._earliest.get(writer, answered) < answered)
+        return any(writer not in initializers(self._graph) for writer in early)
 
     def groups(
         self, channels: Mapping[Crossing, Hashable], bucket_bytes: int

@@ -1,6 +1,6 @@
 """Works out everything that touches a table's variable, to see whether it can be laid out anew.
 
-A family is the variable with its optimizer slots. Its update is the row-wise ops that join them.
+A group is the variable with its optimizer slots. Its update is the row-wise ops that join them.
 """
 
 import re
@@ -36,61 +36,61 @@ class NotUnderstood(Exception):
 
 
 @dataclass(eq=False)
-class Family:
+class VariableGroup:
     variables: list[Node]  # the table's own first
     shape: tuple[int, ...]
     part: Part | None = None  # its update's match
     update: list[Node] = field(default_factory=list)  # in running order
-    signature: Hashable = None  # equal for families that one update can serve together
+    signature: Hashable = None  # equal for groups that one update can serve together
     views: dict[Tensor, tuple[int, bool]] = field(default_factory=dict)  # (variable, is its handle)
 
 
-class Families:
+class GroupFinder:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._shapes, self._needs = graph, shapes(graph), needs(graph)
         self._context = frames(graph)
         self._position = {node: index for index, node in enumerate(topological(graph))}
         self._scalars: dict[Tensor, Hashable] = {}
 
-    def of(self, variable: Node, lookups: list[Part], updates: list[Part]) -> Family:
+    def of(self, variable: Node, lookups: list[Part], updates: list[Part]) -> VariableGroup:
         """Raises NotUnderstood."""
-        family = Family([], (lookups + updates)[0].shape)
-        self._join(family, variable)
+        group = VariableGroup([], (lookups + updates)[0].shape)
+        self._join(group, variable)
         if len(updates) > 1:
             raise NotUnderstood(updates[1].anchor, "is a second update of it")
         gathers = {node for part in lookups for node in part.body}
         for part in lookups:
-            if part.table not in family.views or any(node.controls for node in part.body):
+            if part.table not in group.views or any(node.controls for node in part.body):
                 raise NotUnderstood(part.anchor, "reads it in a loop, a branch or a fixed order")
         if updates:
-            family.part = updates[0]
-            self._collect_update(family, updates[0], gathers)
-        reading = union(self._needs[node] for node in (*gathers, *family.update))
-        for user in self.users(family):
-            if user not in gathers and user not in family.update:
+            group.part = updates[0]
+            self._collect_update(group, updates[0], gathers)
+        reading = union(self._needs[node] for node in (*gathers, *group.update))
+        for user in self.users(group):
+            if user not in gathers and user not in group.update:
                 self._check_maintenance(user, reading)
-        for member in family.variables:
+        for member in group.variables:
             if member in self._graph.roots or any(t.node is member for t in self._graph.feeds):
                 raise NotUnderstood(member, "of it is fetched or fed")
-        family.signature = (
-            family.shape[1:],
-            tuple((v.op, v.attr("dtype").type, v.attr("container").s) for v in family.variables),
-            self._describe(family),
+        group.signature = (
+            group.shape[1:],
+            tuple((v.op, v.attr("dtype").type, v.attr("container").s) for v in group.variables),
+            self._describe(group),
         )
-        return family
+        return group
 
-    def users(self, family: Family) -> Iterator[Node]:
-        views = {tensor.node for tensor in family.views}
-        found = (user for tensor in list(family.views) for user in self._graph.users(tensor.node))
+    def users(self, group: VariableGroup) -> Iterator[Node]:
+        views = {tensor.node for tensor in group.views}
+        found = (user for tensor in list(group.views) for user in self._graph.users(tensor.node))
         return (user for user in dict.fromkeys(found) if user not in views)
 
-    def _join(self, family: Family, variable: Node) -> None:
+    def _join(self, group: VariableGroup, variable: Node) -> None:
         """Adds the variable, and the plain reads that stand for its value."""
-        if self._shapes.stored(variable.output()) != family.shape:
+        if self._shapes.stored(variable.output()) != group.shape:
             raise NotUnderstood(variable, "of another shape is updated with it")
-        role = len(family.variables)
-        family.variables.append(variable)
-        family.views[variable.output()] = (role, True)
+        role = len(group.variables)
+        group.variables.append(variable)
+        group.views[variable.output()] = (role, True)
         pending = [variable]
         for node in pending:
             for user in self._graph.users(node):
@@ -100,20 +100,18 @@ class Families:
                 if is_read and not user.controls and user.inputs[0].node is node:
                     if self._graph.is_fed(user):
                         raise NotUnderstood(user, "of it may be fed")
-                    family.views[user.output()] = (role, False)
+                    group.views[user.output()] = (role, False)
                     pending.append(user)
 
-    def _collect_update(self, family: Family, part: Part, gathers: set[Node]) -> None:
+    def _collect_update(self, group: VariableGroup, part: Part, gathers: set[Node]) -> None:
         graph = self._graph
         roots = union(self._needs[node] for node in part.takers)
         found = dict.fromkeys(part.takers)
         pending, seen_views = list(found), 0
-        while pending or seen_views < len(family.views):
+        while pending or seen_views < len(group.views):
             if not pending:
-                seen_views = len(family.views)
-                more = [
-                    u for u in self.users(family) if self._needs[u] & roots and u not in gathers
-                ]
+                seen_views = len(group.views)
+                more = [u for u in self.users(group) if self._needs[u] & roots and u not in gathers]
             else:
                 node = pending.pop(0)
                 if not _ROW_WISE.fullmatch(node.op) or self._context.of(node) != TOP:
@@ -121,21 +119,21 @@ class Families:
                 if node in graph.pinned or roots == NONE:
                     raise NotUnderstood(node, "of its update is fetched by name, or never")
                 takers = (u for t in node.outputs for u in graph.consumers(t) if self._needs[u])
-                more = [*takers, *self._table_inputs(family, part, node)]
+                more = [*takers, *self._table_inputs(group, part, node)]
             pending += [node for node in dict.fromkeys(more) if node not in found]
             found.update(dict.fromkeys(more))
-        family.update = sorted(found, key=self._position.__getitem__)
+        group.update = sorted(found, key=self._position.__getitem__)
 
-    def _table_inputs(self, family: Family, part: Part, node: Node) -> Iterator[Node]:
+    def _table_inputs(self, group: VariableGroup, part: Part, node: Node) -> Iterator[Node]:
         """The node's sources that hold rows, and so belong to the update too."""
         for arg, tensor in zip(input_args(node.op), node.inputs, strict=True):
             if arg.name == "indices":
                 source = tensor
-                while source not in part.inlets and source.node.op == "Identity":
+                while source not in part.split_inputs and source.node.op == "Identity":
                     source = source.node.inputs[0]
-                if source not in part.inlets:
+                if source not in part.split_inputs:
                     raise NotUnderstood(node, "picks other rows than its update's")
-            if tensor in family.views or tensor in part.inlets:
+            if tensor in group.views or tensor in part.split_inputs:
                 continue
             if self._shapes.stored(tensor) == ():
                 continue
@@ -143,7 +141,7 @@ class Families:
             while origin.op in ("Identity", "ReadVariableOp") and not origin.controls:
                 origin = origin.inputs[0].node
             if origin.op in ops.VARIABLES:
-                self._join(family, origin)
+                self._join(group, origin)
             else:
                 yield tensor.node
 
@@ -161,25 +159,26 @@ class Families:
         if self._context.of(user) != TOP:
             raise NotUnderstood(user, "uses it in a loop or a branch")
 
-    def _describe(self, family: Family) -> Hashable:
+    def _describe(self, group: VariableGroup) -> Hashable:
         """The update's structure, with nothing in it that is particular to this variable."""
-        if family.part is None:
+        if group.part is None:
             return None
-        inlets, order = family.part.inlets, {node: i for i, node in enumerate(family.update)}
+        split_inputs, order = (
+            group.part.split_inputs,
+            {node: i for i, node in enumerate(group.update)},
+        )
 
         def source(tensor: Tensor) -> Hashable:
             if tensor.node in order:
                 return order[tensor.node], tensor.port
-            if tensor in inlets:
-                kept = tensor.node.controls if family.part and family.part.rule.yields else ()
-                return inlets[tensor], tensor.dtype, kept
-            return (
-                ("view", family.views[tensor]) if tensor in family.views else self._scalar(tensor)
-            )
+            if tensor in split_inputs:
+                kept = tensor.node.controls if group.part and group.part.rule.yields else ()
+                return split_inputs[tensor], tensor.dtype, kept
+            return ("view", group.views[tensor]) if tensor in group.views else self._scalar(tensor)
 
         return tuple(
             (_settings(node), *map(source, node.inputs), *(order.get(c, c) for c in node.controls))
-            for node in family.update
+            for node in group.update
         )
 
     def _scalar(self, tensor: Tensor, depth: int = _SCALAR_DEPTH) -> Hashable:
