@@ -1,4 +1,4 @@
-# Embedding lookups and their sparse updates. The format is described in docs/extending.md.
+# Embedding lookups and their sparse updates. The format is described in docs/rules.md.
 # Earlier rules claim their nodes first.
 rules:
   # Bags that are summed beside their table, as push_down leaves them.

@@ -1,7 +1,7 @@
 """Whether the work on several tensors may be done by one node, as in a pack or a fused lookup."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphopt.analysis.effects import Nodes, Traces, effects, union
 from graphopt.analysis.frames import Context, frames
@@ -25,3 +25,8 @@ def join_key(graph: Graph, sources: Sequence[Tensor | Node], needed_by: Nodes) -
     contexts = [frames(graph).of(source) for source in sources]
     context = Context(contexts[0].frame, union(each.conditions for each in contexts))
     return JoinKey(context, needed_by, union(map(effects(graph).of, sources)))
+
+
+def sums_in_any_order(dtype: Any) -> bool:
+    """Whether a sum of this type may be regrouped. In 16 bits it overflows or stalls too soon."""
+    return bool(not dtype.is_floating or dtype.size > 2)

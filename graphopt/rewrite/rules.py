@@ -16,6 +16,7 @@ from graphopt.config.checks import MAX_SHARDS
 from graphopt.config.files import CONF_DIR, read_yaml
 from graphopt.config.schema import unknown
 from graphopt.errors import ConfigError
+from graphopt.graph import ops
 from graphopt.rewrite.patterns import Call, Choice, Name, Port, Term, evaluate, parse, walk
 
 RULES_DIR = CONF_DIR / "rules"
@@ -80,6 +81,7 @@ class Sharding:
 class Rule(Sharding):
     pattern: Pattern
     yields: Mapping[str, str]  # entries that compute a deduplicated input
+    into: Term | None  # what replaces a match of a rule that only fuses
 
 
 @dataclass(frozen=True)
@@ -200,9 +202,40 @@ def _sharding(where: str, name: str, entry: Any, extra: Mapping[str, Any]) -> tu
 
 
 def _rule(where: str, name: str, entry: Any) -> Rule:
-    shared = _sharding(where, name, entry, {"match": dict, "where": dict, "yields": dict})
-    rule = Rule(*shared, pattern=_pattern(where, entry), yields=entry.get("yields", {}))  # type: ignore[misc]
+    own = {"match": dict, "where": dict, "yields": dict, "into": str}
+    shared, pattern = _sharding(where, name, entry, own), _pattern(where, entry)
+    with _blaming(f"{where}, field into"):
+        into = _replacement(entry["into"], pattern) if "into" in entry else None
+    rule = Rule(*shared, pattern=pattern, yields=entry.get("yields", {}), into=into)  # type: ignore[misc]
+    if not entry.keys() <= {"match", "where", "into"}:
+        _check_sharding(where, rule)
+    return rule
+
+
+def _replacement(text: str, pattern: Pattern) -> Term:
+    for term in walk(whole := parse(text)):
+        match term:
+            case Name(name, _):
+                _among("input", name, pattern.inputs)
+            case Call(op, _) if not ops.is_pure(op):
+                raise ValueError(f"{op} is not a stateless op")
+            case Call(op, args) if len(args or ()) != (count := len(ops.op_def(op).input_arg)):
+                raise ValueError(f"{op} takes {count} input{'s' * (count != 1)}")
+            case Choice() | Port():
+                raise ValueError("it can hold only ops, inputs and numbers")
+    return whole
+
+
+def _check_sharding(where: str, rule: Rule) -> None:
     pattern, tables = rule.pattern, rule.role("table")
+    with _blaming(f"{where}, field into"):
+        if rule.into:
+            raise ValueError("a rule either shards its match or replaces it")
+    with _blaming(f"{where}, field shards"):
+        if tables and rule.shards:
+            raise ValueError(
+                "a table's ids go to its rows; passes.fuse_and_shard.num_shards splits it"
+            )
     with _blaming(f"{where}, field split"):
         for item in rule.split:
             _among("input", item, pattern.inputs)
@@ -236,7 +269,6 @@ def _rule(where: str, name: str, entry: Any) -> Rule:
             raise ValueError("an update of a table takes one row input")
         if "stitch" in rule.merge.values() and tables and len(rule.split) > 2:
             raise ValueError("a lookup takes only its table and its ids")
-    return rule
 
 
 def _partition(where: str, name: str, entry: Any) -> Partition:

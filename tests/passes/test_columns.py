@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.harness import model, ps, v1
+from tests.harness import WORKER, model, ps, v1
 from tests.passes.test_embeddings import count, fit, table
 
 JOINS = {
@@ -23,6 +23,26 @@ def lookups(lists):
     return [v1.nn.embedding_lookup(*pair) for pair in zip(tables, lists, strict=True)]
 
 
+@pytest.fixture
+def beside_a_rewrite(compare):
+    """Like `compare`, for a graph that must stay as it is. It gets columns and a shape that are
+    rewritten, which shows that the rewrites did look at it."""
+
+    def start(graph, fetches, **options):
+        with graph.as_default(), v1.variable_scope("beside"), v1.device(setter):
+            ids = v1.placeholder_with_default([1, 2], [None])
+            joined = tf.concat(lookups([ids] * 4), 1, name="joined")
+            rows = tf.sin(tf.reshape(joined, tf.shape(joined), name="shaped"))
+        both = compare(graph, [*fetches, rows], **options)
+        assert {joined.op.name, "beside/shaped"} <= {
+            r.subject for r in both.rewrites("fuse_and_shard")
+        }
+        return both
+
+    setter = v1.train.replica_device_setter(2, worker_device=WORKER)
+    return start
+
+
 @pytest.mark.parametrize("join", JOINS)
 def test_rows_are_never_cut_into_one_tensor_a_table(compare, join):
     with model(2) as graph:
@@ -38,7 +58,7 @@ def test_rows_are_never_cut_into_one_tensor_a_table(compare, join):
         both.optimized.run(both.fetches, {k.name: v for k, v in bad.items()}, options, ran)
         assert "Unpack" not in {node.op for part in ran.partition_graphs for node in part.node}
         bad[ids][1, 2] = 13
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"13.*t2 of 13 rows"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)13 is not in .0, 13.*/t2"):
             both.optimized.run(both.fetches, {key.name: value for key, value in bad.items()})
 
 
@@ -53,12 +73,12 @@ def test_lists_of_unequal_length_still_fail(compare):
         both.fails(tf.errors.InvalidArgumentError, uneven)
 
 
-def test_lists_that_are_fetched_without_their_join_may_differ_in_length(compare):
+def test_lists_that_are_fetched_without_their_join_may_differ_in_length(beside_a_rewrite):
     with model(2) as graph:
         lists = [v1.placeholder(tf.int32, [None]) for _ in range(4)]
         rows = lookups(lists)
         total, joined = tf.add_n([tf.reduce_sum(each) for each in rows]), tf.concat(rows, 1)
-    with compare(graph, [total, joined]) as both:
+    with beside_a_rewrite(graph, [total, joined]) as both:
         both.run(dict(zip(lists, [[1, 2], [1], [], [1, 2]], strict=True)), [total])
 
 
@@ -76,27 +96,27 @@ def test_feature_columns_lose_their_shape_arithmetic(compare):
         assert made(both, "folded shape") >= 10
 
 
-def test_a_reshape_to_another_tensors_size_keeps_its_error(compare):
+def test_a_reshape_to_another_tensors_size_keeps_its_error(beside_a_rewrite):
     with model(2) as graph:
         ids, other = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None])
         rows = lookups([ids, ids])[1]
         result = tf.reshape(rows, [tf.shape(other)[0], 4]) * tf.reduce_sum(other)
-    with compare(graph, [result], grappler=False) as both:  # which would drop it
+    with beside_a_rewrite(graph, [result], grappler=False) as both:  # which would drop it
         both.run({ids: [1, 2], other: [1, 1]})
         both.fails(tf.errors.InvalidArgumentError, {ids: [1, 2], other: [1]})
 
 
-def test_a_tensor_that_is_only_measured_still_runs(compare):
+def test_a_tensor_that_is_only_measured_still_runs(beside_a_rewrite):
     with model(2) as graph:
         ids = v1.placeholder(tf.int32, [None])
         unused = tf.gather(tf.ones([3, 4]), ids)
         result = tf.reshape(lookups([ids, ids])[1], tf.shape(unused))
-    with compare(graph, [result], grappler=False) as both:
+    with beside_a_rewrite(graph, [result], grappler=False) as both:
         both.run({ids: [1, 2]})
         both.fails(tf.errors.InvalidArgumentError, {ids: [5]})
 
 
-def test_a_write_still_follows_a_read_that_was_only_measured(compare):
+def test_a_write_still_follows_a_read_that_was_only_measured(beside_a_rewrite):
     with model(2) as graph:
         x, weight = v1.placeholder(tf.float32, [None]), v1.get_variable("weight", initializer=1.0)
         slow = tf.ones([500, 500]) * tf.reduce_sum(x)
@@ -104,8 +124,7 @@ def test_a_write_still_follows_a_read_that_was_only_measured(compare):
             scaled = x * weight.read_value()
         with tf.control_dependencies([tf.reshape(x, tf.shape(scaled))]):
             result = scaled + weight.assign_add(1.0)
-        rows = beside_lookups(v1.placeholder(tf.int32, [None]))
-    with compare(graph, [rows, result]) as both:
+    with beside_a_rewrite(graph, [result]) as both:
         both.run({x: [1]}, [result])
 
 
@@ -123,11 +142,6 @@ def test_two_optimizers_share_the_lookups_route(compare):
     with compare(graph, [train, loss]) as both:
         both.run({ids: [3, 10, 3]})
         assert count(both, "Unique") == 1
-
-
-def beside_lookups(ids):
-    """The pass looks at joins only in a graph whose lookups it rewrites."""
-    return tf.add_n(lookups([ids, ids]))
 
 
 def waiting_join(x, tick):
@@ -151,29 +165,28 @@ def waiting_cut(x, tick):
 
 
 @pytest.mark.parametrize("form", [waiting_join, waiting_shape, waiting_cut])
-def test_rejoined_columns_keep_their_side_effects(compare, form):
+def test_rejoined_columns_keep_their_side_effects(beside_a_rewrite, form):
     with model(2) as graph:
-        ids, x = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 6])
+        x = v1.placeholder(tf.float32, [None, 6])
         results = form(x, v1.get_variable("ticks", initializer=0).assign_add(1))
-        rows = beside_lookups(ids)
-    with compare(graph, [rows, *results]) as both:
+    with beside_a_rewrite(graph, results) as both:
         for result in results:
             both.run({x: np.ones([2, 6])}, [result])
 
 
-def test_a_squeezed_batch_must_still_be_one_example(compare):
+def test_a_squeezed_batch_must_still_be_one_example(beside_a_rewrite):
     with model(2) as graph:
         lists = [v1.placeholder(tf.int32, [None]) for _ in range(4)]
         joined = tf.concat([tf.squeeze(tf.expand_dims(rows, 1), 0) for rows in lookups(lists)], 1)
-    with compare(graph, [joined]) as both:
+    with beside_a_rewrite(graph, [joined]) as both:
         both.run(dict.fromkeys(lists, (1,)))
         both.fails(tf.errors.InvalidArgumentError, dict.fromkeys(lists, (1, 2)))
 
 
 @pytest.mark.usefixtures("v1_control_flow")
-def test_what_waits_for_a_cut_stays_in_its_branch(compare):
+def test_what_waits_for_a_cut_stays_in_its_branch(beside_a_rewrite):
     with model(2) as graph:
-        ids, x = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 4])
+        x = v1.placeholder(tf.float32, [None, 4])
         taken = v1.placeholder(tf.bool, [])
 
         def branch():
@@ -183,18 +196,16 @@ def test_what_waits_for_a_cut_stays_in_its_branch(compare):
             with tf.control_dependencies([never]):
                 return -tf.stack(columns, 1)
 
-        results = [beside_lookups(ids), tf.cond(taken, branch, lambda: x)]
-    with compare(graph, results, grappler=False) as both:
-        both.run({ids: [1], x: np.ones([2, 4]), taken: False})
+        results = [tf.cond(taken, branch, lambda: x)]
+    with beside_a_rewrite(graph, results, grappler=False) as both:
+        both.run({x: np.ones([2, 4]), taken: False})
 
 
-def test_a_ref_variables_columns_are_still_copied(compare):
-    with model(2) as graph:
-        with ps():
-            weights = v1.get_variable("weights", [2, 4], use_resource=False)
-            before = tf.stack(tf.unstack(weights, axis=1), 1)
-            with tf.control_dependencies([before]):
-                change = v1.assign_add(weights, tf.ones([2, 4])) - before
-        rows = beside_lookups(v1.placeholder(tf.int32, [None]))
-    with compare(graph, [rows, change], grappler=False) as both:
+def test_a_ref_variables_columns_are_still_copied(beside_a_rewrite):
+    with model(2) as graph, ps():
+        weights = v1.get_variable("weights", [2, 4], use_resource=False)
+        before = tf.stack(tf.unstack(weights, axis=1), 1)
+        with tf.control_dependencies([before]):
+            change = v1.assign_add(weights, tf.ones([2, 4])) - before
+    with beside_a_rewrite(graph, [change], grappler=False) as both:
         both.run(fetches=[change])

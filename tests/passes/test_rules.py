@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import graphopt
 from graphopt.errors import ConfigError
-from graphopt.rewrite.rules import load_rules
+from graphopt.rewrite.rules import RULES_DIR, load_rules
 from tests.harness import model, ps, v1
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dense_rules.yaml"
@@ -32,7 +32,8 @@ def layer(x, name):
 
 
 def hosts(both, op):
-    return sorted(node.device.split("/device")[0] for node in both.nodes.values() if node.op == op)
+    devices = [node.device for node in both.nodes.values() if node.op == op and node.device]
+    return sorted(device.split("/device")[0] for device in devices)
 
 
 def test_the_example_shards_layers_by_row_and_keeps_them_sharded(compare):
@@ -134,6 +135,89 @@ def test_a_partition_takes_the_largest_convex_part(compare, rules):
         graphopt.optimize_graph(
             graph, [total], overrides=rules(PARTITION.replace("Sum:0", "Abs:0"))
         )
+
+
+def test_a_partition_needs_no_entries_for_common_ops(compare, rules):
+    with model(2) as graph:
+        x, scale = v1.placeholder(tf.float32, [None, 3]), v1.get_variable("scale", [1, 3])
+        hidden = tf.concat([layer(x, "a") * tf.square(scale) + x, tf.nn.softmax(x)], 1)
+        scores = tf.reduce_max(tf.tanh(hidden @ v1.get_variable("w", [6, 6])), 1)
+        centred = scores - tf.reduce_mean(scores)  # across rows, so it must stay whole
+    with compare(graph, centred, rules("partitions: {all: {}}")) as both:
+        for rows in (5, 1, 0):
+            both.run({x: np.random.default_rng(0).normal(size=[rows, 3])})
+        for op in ("Relu", "Mul", "Softmax", "Max"):
+            assert hosts(both, op) == ["/job:ps/task:0", "/job:ps/task:1"]
+        assert hosts(both, "Mean") == hosts(both, "Square") == ["/job:worker/task:0"]
+
+
+def test_own_entries_that_contradict_a_default_are_refused(compare, rules):
+    with model(2) as graph:
+        x = v1.placeholder(tf.float32, [None, 3])
+        out = x @ tf.square(v1.get_variable("w", [3, 3]))
+    with compare(graph, out, rules('partitions: {all: {split: {"MatMul:0": row}}}')) as both:
+        assert "do not fit the default for a MatMul" in both.reasons()
+
+
+def test_a_rule_with_no_split_puts_its_match_on_one_task(compare, rules):
+    with model(1) as graph:
+        norm = tf.reduce_sum(tf.square(v1.get_variable("w", [100])))
+    rule = 'rules: {norm: {match: {out: "Sum(Square(ReadVariableOp(w)), axes)"}}}'
+    with compare(graph, norm, rules(rule)) as both:
+        both.run()
+        before, after = (sum(each.bytes for each in made) for made in both.transfers())
+        assert after < 400 <= before
+
+
+def test_rules_match_what_later_rules_make(compare, rules):
+    with model(1) as graph:
+        x, y = v1.placeholder(tf.float32, [2]), v1.get_variable("y", [2])
+        difference = x - y
+        out = tf.multiply(difference, difference, name="out")
+    overrides = rules("""
+rules:
+  distance: {match: {out: "Square(Sub(a, b))"}, into: "SquaredDifference(a, b)"}
+  square: {match: {out: "Mul(a, a)"}, into: Square(a)}
+""")
+    with compare(graph, out, overrides) as both:
+        both.run({x: [1, 2]})
+        assert [each.kind for each in both.rewrites("fuse_and_shard")] == ["square", "distance"]
+        assert both.nodes["out"].op == "SquaredDifference"
+
+
+@pytest.mark.parametrize(
+    ("into", "message"),
+    [
+        ("Abs(a)", "rule 'again' never ends"),
+        ("Maximum(Abs(a), Abs(Neg(a)))", "rule 'again' never ends"),
+        ("Less(a, 0)", "field into: .*another type"),
+        ("Abs(b)", "field into: unknown input 'b'"),
+        ("Abs(a, a)", "field into: Abs takes 1 input"),
+        ("RandomShuffle(a)", "field into: .*not a stateless op"),
+    ],
+)
+def test_a_rule_that_feeds_itself_or_cannot_be_built_is_stopped(rules, into, message):
+    with model(1) as graph:
+        out = tf.abs(v1.get_variable("w", [2]))
+    overrides = rules(f'rules: {{again: {{match: {{out: Abs(a)}}, into: "{into}"}}}}')
+    with pytest.raises(ConfigError, match=message):
+        graphopt.optimize_graph(graph, [out], overrides=overrides)
+
+
+def test_sharded_layers_are_not_sharded_again():
+    with model(2) as graph:
+        out = layer(v1.placeholder(tf.float32, [None, 3]), "graphopt/shard")
+    once = graphopt.optimize_graph(graph, [out], overrides=using(EXAMPLE))
+    twice = graphopt.optimize_graph(once.graph_def, [out], overrides=using(EXAMPLE))
+    assert once.report.changed and not twice.report.changed
+
+
+def test_a_table_rule_cannot_set_its_shards(tmp_path):
+    path = tmp_path / "rules.yaml"
+    shipped = (RULES_DIR / "embeddings.yaml").read_text()
+    path.write_text(shipped.replace("    dedup: true", "    dedup: true\n    shards: 2"))
+    with pytest.raises(ConfigError, match=r"field shards: .*num_shards"):
+        load_rules([str(path)])
 
 
 @pytest.mark.parametrize(

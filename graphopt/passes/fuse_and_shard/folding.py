@@ -83,6 +83,8 @@ class Folds:
             is_idle = all_same(dims, value) or (numbers or [0]) == _with_free_rows(dims, dims)
         is_simpler = shape.node in sizes.arithmetic and (is_own or numbers is not None)
         if (is_idle or is_simpler) and (chain := self._droppable(node, shape)):
+            if is_own and any(link.op == "Cast" for link in chain):
+                return  # a sparse tensor's sizes need not fit in 32 bits
             self._chains[node] = chain
             if not is_idle:
                 self._simpler[node] = None if is_own else np.array(numbers)

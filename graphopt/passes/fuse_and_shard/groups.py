@@ -4,14 +4,16 @@ A group is the variable with its optimizer slots. Its update is the row-wise ops
 """
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from graphopt.analysis.effects import NONE, needs, union
 from graphopt.analysis.frames import TOP, frames
-from graphopt.analysis.shapes import shapes
+from graphopt.analysis.shapes import shapes, storage_of
 from graphopt.graph import ops
-from graphopt.graph.graph import Graph
+from graphopt.graph.devices import Device
+from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.order import topological
 from graphopt.passes.fuse_and_shard.units import Part
@@ -19,6 +21,7 @@ from graphopt.passes.fuse_and_shard.units import Part
 ASSIGNS = frozenset({"Assign", "AssignVariableOp"})
 PROBES = frozenset({"IsVariableInitialized", "VarIsInitializedOp"})
 COPY_HINT = "DisableCopyOnRead"  # a saver's way to spare a copy, which changes no value
+DENSE_UPDATE = re.compile(r"(Resource)?Apply\w+|Assign(Add|Sub)(VariableOp)?")  # element by element
 _ROW_WISE = re.compile(
     r"(Resource)?(SparseApply\w+|Scatter(Add|Sub|Mul|Div|Update|Min|Max))|ResourceGather|GatherV2"
     r"|Assign(Add|Sub)?(VariableOp)?|ReadVariableOp|Identity|Add(V2)?|Sub|Mul|(Real)?Div|Neg|Sqrt"
@@ -28,10 +31,10 @@ _SCALAR_DEPTH = 12
 
 
 class NotUnderstood(Exception):
-    """Names the node that keeps a table as it is."""
+    """Names the node that keeps a variable as it is."""
 
     def __init__(self, node: Node, what: str = "is a consumer that is not understood") -> None:
-        super().__init__(f"the table stays as it is, since a {node.op} {what}")
+        super().__init__(f"stays as it is, since a {node.op} {what}")
         self.node = node
 
 
@@ -43,6 +46,19 @@ class VariableGroup:
     update: list[Node] = field(default_factory=list)  # in running order
     signature: Hashable = None  # equal for groups that one update can serve together
     views: dict[Tensor, tuple[int, bool]] = field(default_factory=dict)  # (variable, is its handle)
+    read_on: dict[Node, Device] = field(default_factory=dict)  # where the step joins a dense value
+
+
+def check_movable(graph: Graph, variable: Node) -> None:
+    if variable in graph.roots or graph.is_fed(variable):
+        raise NotUnderstood(variable, "of it is fetched or fed")
+    if _handle_counts(graph)[storage_of(variable.output())] > 1:
+        raise NotUnderstood(variable, "elsewhere in the graph names the same variable")
+
+
+@analysis
+def _handle_counts(graph: Graph) -> Counter[Hashable]:
+    return Counter(storage_of(node.output()) for node in graph if node.op in ops.VARIABLES)
 
 
 class GroupFinder:
@@ -70,8 +86,7 @@ class GroupFinder:
             if user not in gathers and user not in group.update:
                 self._check_maintenance(user, reading)
         for member in group.variables:
-            if member in self._graph.roots or any(t.node is member for t in self._graph.feeds):
-                raise NotUnderstood(member, "of it is fetched or fed")
+            check_movable(self._graph, member)
         group.signature = (
             group.shape[1:],
             tuple((v.op, v.attr("dtype").type, v.attr("container").s) for v in group.variables),

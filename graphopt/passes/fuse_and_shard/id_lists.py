@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphopt.analysis.shapes import shapes
-from graphopt.graph.node import Tensor
+from graphopt.graph.node import Node, Tensor
 from graphopt.rewrite.builder import Builder
 
 _SPELLED_OUT_IDS = 1 << 17  # up to here, a setting for each id is a constant
@@ -16,6 +16,8 @@ _SPELLED_OUT_IDS = 1 << 17  # up to here, a setting for each id is a constant
 
 class Consecutive:
     """One list after another."""
+
+    joins_equal_lengths = False
 
     def __init__(self, build: Builder, lists: Sequence[Tensor]) -> None:
         known = shapes(build.graph)
@@ -30,15 +32,18 @@ class Consecutive:
         return [ids if rank == 1 else self._build("Reshape", ids, [-1]) for ids, rank in pairs]
 
     @functools.cached_property
+    def _alike(self) -> list[Tensor]:
+        dtype = tf.int32 if {ids.dtype for ids in self._flat} == {tf.int32} else tf.int64
+        return [self._build.cast(ids, dtype) for ids in self._flat]
+
+    @functools.cached_property
     def _sizes(self) -> Any:
         if None not in self._static:
             return self._static
-        if len({ids.dtype for ids in self._flat}) > 1:
-            return self._build.concat([self._build("Shape", ids) for ids in self._flat])
-        return self._build.concat(self._build.node("ShapeN", self._flat).outputs)
+        return self._build.concat(self._build.node("ShapeN", self._alike).outputs)
 
     def ids(self, dtype: Any) -> Tensor:
-        return self._build.concat([self._build.cast(ids, dtype) for ids in self._flat])
+        return self._build.cast(self._build.concat(self._alike), dtype)
 
     def count(self) -> Tensor:
         return self._build("Sum", self._sizes, 0)
@@ -60,6 +65,25 @@ class Consecutive:
 
     def join(self, values: Sequence[Tensor], row: Sequence[int]) -> Tensor:
         return self._build.concat(values)
+
+    def check_lengths(self, values: list[Tensor], joined: Tensor, tables: list[int]) -> list[Node]:
+        """Fails unless each table has as many rows as ids. `tables` has a number for each list."""
+        build, known = self._build, shapes(self._build.graph)
+        if None not in self._static and self._static == [
+            (known.of(v) or (None,))[0] for v in values
+        ]:
+            return []
+        dims = build("Pack", build.node("ShapeN", values).outputs, axis=1)
+        excess = build("Sub", build.gather(dims, 0), self._sizes)
+        distinct, owners = np.unique(tables, return_inverse=True)
+        if len(distinct) < len(tables):
+            excess = build("UnsortedSegmentSum", excess, owners.tolist(), len(distinct))
+        return [self._assert_none(excess)]
+
+    def _assert_none(self, excess: Tensor) -> Node:
+        build = self._build
+        data = ["an update must have one row for each id; rows less ids, by table:", excess]
+        return build.node("Assert", build("All", build("Equal", excess, 0), 0), data)
 
     def _spelled_out(self, values: Sequence[int], dtype: Any) -> Tensor | None:
         if None in self._static or sum(self._sizes) > _SPELLED_OUT_IDS:
@@ -84,14 +108,15 @@ class Interleaved(Consecutive):
     The rows then come out as the model lays them side by side, with nothing to cut up and join.
     """
 
+    joins_equal_lengths = True
+
     @functools.cached_property
     def _length(self) -> Tensor:
         return self._build.gather(self._build("Shape", self._grid), [0])
 
     @functools.cached_property
     def _grid(self) -> Tensor:
-        dtype = tf.int32 if {ids.dtype for ids in self._flat} == {tf.int32} else tf.int64
-        return self._build("Pack", [self._build.cast(ids, dtype) for ids in self._flat], axis=1)
+        return self._build("Pack", self._alike, axis=1)
 
     def ids(self, dtype: Any) -> Tensor:
         return self._build.cast(self._build("Reshape", self._grid, [-1]), dtype)
@@ -108,6 +133,10 @@ class Interleaved(Consecutive):
 
     def join(self, values: Sequence[Tensor], row: Sequence[int]) -> Tensor:
         return self._build.reshape_rows(self._build("Pack", values, axis=1), row)
+
+    def check_lengths(self, values: list[Tensor], joined: Tensor, tables: list[int]) -> list[Node]:
+        rows = self._build.gather(self._build("Shape", joined), [0])
+        return [self._assert_none(self._build("Sub", rows, self.count()))]
 
     def _spelled_out(self, values: Sequence[int], dtype: Any) -> None:
         return None

@@ -4,6 +4,7 @@ Every row of every table gets a key in one range of integers. The keys are dedup
 sorted by the variable that holds them, and cut into requests: one for each task and row shape.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -13,11 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from graphopt.analysis.joining import sums_in_any_order
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_and_shard.id_lists import Consecutive, Interleaved, search
 from graphopt.rewrite.builder import Builder
 
+_INT32_MAX = 2**31 - 1
 _NARROW = 32  # from this width on, the sparse product works row by row too
 
 Kind = tuple[str, tuple[int, ...]]  # a dtype and a row shape
@@ -64,10 +67,33 @@ class Table:
     def modulus(self) -> int:
         return len(self.part_rows) if self.layout == "mod" else 1
 
+    @property
+    def may_reorder(self) -> bool:
+        return len(self.ids) == 1 or sums_in_any_order(self.spans[0].slot.dtype)
+
+    @functools.cached_property
+    def _may_grow(self) -> bool:
+        """A restore can give a variable more rows than it declares, and ids then reach them."""
+        by_declared_rows = self.layout == "range" and len(self.part_rows) > 1
+        return not by_declared_rows and not any(span.slot.is_new for span in self.spans)
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        """The most rows that a part can have."""
+        most = max(self.part_rows)
+        return (_INT32_MAX if most <= _INT32_MAX else 1 << 48) if self._may_grow else most
+
+    @property
+    def id_limit(self) -> int:
+        """Ids below it reach no other table. A variable that may grow checks its own rows."""
+        return self.capacity * len(self.part_rows) if self._may_grow else sum(self.part_rows)
+
+    @functools.cached_property
     def part_starts(self) -> list[int]:
-        """The first key of each part, and then the end. Parts by mod are padded to one length."""
-        padded = [self.part_rows[0]] * self.modulus if self.layout == "mod" else self.part_rows
-        return [0, *itertools.accumulate(padded)]
+        """The first key of each part, and then the end."""
+        is_padded = self._may_grow or self.layout == "mod"
+        lengths = [self.capacity if is_padded else rows for rows in self.part_rows]
+        return [0, *itertools.accumulate(lengths)]
 
 
 Listed = tuple[Table, Tensor]  # one of a table's lists of ids
@@ -118,9 +144,9 @@ class Route:
     ) -> None:
         self.build, self.dedup, self.waits = build, dedup, waits
         self.tables = sorted(tables, key=lambda table: table.kind)
-        starts = [0, *itertools.accumulate(t.part_starts()[-1] for t in self.tables)]
+        starts = [0, *itertools.accumulate(t.part_starts[-1] for t in self.tables)]
         self._bases = dict(zip(self.tables, starts, strict=False))
-        self._dtype = tf.int32 if starts[-1] < 2**31 else tf.int64
+        self._dtype = tf.int32 if starts[-1] <= _INT32_MAX else tf.int64
 
         def run(lists: Sequence[Listed], layout: type[Consecutive]) -> _Run:
             return _Run(lists, layout(build, [ids for _, ids in lists]))
@@ -132,6 +158,11 @@ class Route:
         self._runs = [*runs, *(run(list(lists), Consecutive) for _, lists in by_kind)]
         runs += [run(rest, Consecutive)] if rest else []  # keys are made alike for every kind
 
+        spans = [span for table in self.tables for span in table.spans]
+        dtypes = {ids.dtype for table in self.tables for ids in table.ids}
+        # A variable that holds the only table checks all ids itself.
+        self._checks_ids = len(spans) > 1 or len(dtypes) > 1 or spans[0].slot.is_new
+        self._id_dtype = tf.int32 if dtypes == {self._dtype} == {tf.int32} else tf.int64
         keys, self._origin = self._keys(runs), None
         if dedup:
             keys, self._origin = build.node("Unique", keys).outputs
@@ -140,11 +171,8 @@ class Route:
     # From ids to keys
 
     def _keys(self, runs: list[_Run]) -> Tensor:
-        build, spans = self.build, [span for table in self.tables for span in table.spans]
-        dtypes = {ids.dtype for run in runs for _, ids in run.lists}
-        wide = tf.int32 if dtypes == {self._dtype} == {tf.int32} else tf.int64
-        if len(spans) == len(dtypes) == 1 and not spans[0].slot.is_new:
-            # The variable holds this table alone, so it checks the ids itself.
+        build, wide = self.build, self._id_dtype
+        if not self._checks_ids:
             ids = build.concat([run.layout.ids(wide) for run in runs])
             return build("Identity", ids, after=self.waits) if self.waits else ids
         checks = [self._check(run, run.layout.ids(wide)) for run in runs]
@@ -162,14 +190,14 @@ class Route:
             modulus = per_id([table.modulus for table in tables])
             local = build("TruncateDiv", keys, modulus)
             part = build("Sub", keys, build("Mul", local, modulus))
-            stride = per_id([table.part_rows[0] for table in tables])
+            stride = per_id([table.capacity for table in tables])
             keys = build("AddV2", local, build("Mul", part, stride))
         return build("AddV2", keys, per_id([self._bases[table] for table in tables]))
 
     def _check(self, run: _Run, ids: Tensor) -> Node:
         """Raises InvalidArgument for a bad id, which would otherwise reach a neighbour's row."""
         build, tables = self.build, [table for table, _ in run.lists]
-        limit = run.layout.per_id([sum(table.part_rows) for table in tables], ids.dtype)
+        limit = run.layout.per_id([table.id_limit for table in tables], ids.dtype)
         bad = build("LogicalOr", build("Less", ids, 0), build("GreaterEqual", ids, limit))
         found = build("Reshape", build("Where", bad), [-1])
         labels = [f"{table.name} of {sum(table.part_rows)} rows" for table in tables]
@@ -182,7 +210,7 @@ class Route:
     def _sort(self, keys: Tensor) -> None:
         build = self.build
         spans = [
-            (base + table.part_starts()[span.part] + span.start, span)
+            (base + table.part_starts[span.part] + span.start, span)
             for table, base in self._bases.items()
             for span in table.spans
         ]
@@ -205,6 +233,8 @@ class Route:
                 )
         elif shifts[0]:
             rows = build("AddV2", keys, int(shifts[0]))
+        if self._checks_ids and all(table.capacity <= _INT32_MAX for table in self.tables):
+            rows = build.cast(rows, tf.int32)  # fewer bytes to send
         self._count = build("Size", keys)
         counts = build("Reshape", self._count, [1])
         if len(numbers) > 1:
@@ -288,11 +318,18 @@ class Route:
                 waiting[table, ids].append(rows)
         for requests, sizes, runs in self._kinds({table.kind for table in values}):
             row = runs[0][0].kind[1]
-            joined = [r.layout.join([waiting[x].pop(0) for x in r.lists], row) for r, _ in runs]
+            given = [[waiting[listed].pop(0) for listed in run.lists] for run, _ in runs]
+            joined, waits = [], list(after)
+            for (run, _), own in zip(runs, given, strict=True):
+                joined.append(run.layout.join(own, row))
+                tables = [self._bases[table] for table, _ in run.lists]
+                # The sum checks only the total, which lets one table's rows pass for another's.
+                if len(runs) > 1 or (len(set(tables)) > 1 and not run.layout.joins_equal_lengths):
+                    waits += run.layout.check_lengths(own, joined[-1], tables)
             rows = build.concat(joined)
             width = row[0] if self.dedup and len(row) == 1 else None
-            if after:
-                rows = build("Identity", rows, after=after)
+            if waits:
+                rows = build("Identity", rows, after=waits)
             if positions := [position for _, position in runs if position]:
                 total = build("Sum", sizes, 0)
                 rows = _sum_by(build, rows, width, build.concat(positions), total)

@@ -8,13 +8,14 @@ from graphopt.graph.graph import Graph
 from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard import Settings
 from graphopt.passes.fuse_and_shard.columns import rejoin, side_by_side
+from graphopt.passes.fuse_and_shard.dense import dense_shards
 from graphopt.passes.fuse_and_shard.folding import Folds
+from graphopt.passes.fuse_and_shard.layouts import table_shards
 from graphopt.passes.fuse_and_shard.relayout import Relayout
-from graphopt.passes.fuse_and_shard.sharding import SubgraphSharder
 from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
-from graphopt.passes.fuse_and_shard.subgraphs import Subgraph, matched, partitioned
 from graphopt.passes.fuse_and_shard.tables import TableRewriter, bypass_routing
 from graphopt.passes.fuse_and_shard.units import Unit, UnitFinder
+from graphopt.rewrite.fixed_point import apply_rules
 from graphopt.rewrite.rules import Rule, load_rules
 
 
@@ -22,19 +23,11 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     if graph.closed:  # only the graph that makes a variable can lay it out anew
         settings = replace(settings, num_shards=None, merge_tables=False)
     loaded = load_rules(settings.rules)
+    if settings.num_shards:
+        Relayout(graph, dense_shards(graph, settings, report)).move_users()
     _rewrite_tables(graph, [rule for rule in loaded.rules if rule.role("table")], settings, report)
-    for rule in loaded.rules:
-        if not rule.role("table"):
-            _shard_all(graph, list(matched(graph, rule, report)), report)
-    for partition in loaded.partitions:
-        _shard_all(graph, list(partitioned(graph, partition, report)), report)
-
-
-def _shard_all(graph: Graph, subgraphs: list[Subgraph], report: PassReport) -> None:
-    sharder = SubgraphSharder(graph, report)
-    for subgraph in subgraphs:
-        sharder.shard(subgraph)
-    sharder.finish()
+    others = [rule for rule in loaded.rules if not rule.role("table")]
+    apply_rules(graph, others, loaded.partitions, report)
 
 
 def _rewrite_tables(
@@ -48,10 +41,10 @@ def _rewrite_tables(
         return
     bypass_routing(graph, units)
     stages = form_stages(graph, units, settings.dedup, report)
-    where, relayout = placement(graph), Relayout(graph, report)
+    where = placement(graph)
+    shards = table_shards(graph, stages, settings, report) if settings.relays_variables else []
+    relayout = Relayout(graph, shards)
     rewriter = TableRewriter(graph, relayout, report)
-    if settings.relays_variables:
-        relayout.choose(stages, settings)
 
     def gains(unit: Unit, stage: Stage) -> bool:
         if any(relayout.spans(part) for part in unit.parts):
@@ -74,6 +67,6 @@ def _rewrite_tables(
     folds = Folds(graph, units)
     side_by_side(graph, stages, folds.reshapes)
     rewriter.rewrite(stages)
-    relayout.move_maintenance()
+    relayout.move_users()
     folds.apply(report)
     rejoin(graph, report)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from graphopt.analysis.effects import needs, union
 from graphopt.analysis.frames import Context, frames, run_order
-from graphopt.analysis.joining import join_key
+from graphopt.analysis.joining import join_key, sums_in_any_order
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import controls_of
 from graphopt.graph.devices import Device
@@ -54,6 +54,14 @@ def _feeders(unit: Unit) -> Iterator[Tensor | Node]:
             yield from (control for node in part.body for control in node.controls)
 
 
+def _dedups(unit: Unit, wanted: bool) -> bool:
+    """An update that does not sum the rows of equal ids itself gets a sum in another order."""
+    if unit.rule.yields:
+        return True
+    is_exact = unit.kind != "update" or sums_in_any_order(unit.parts[0].dtype)
+    return wanted and unit.rule.dedup and is_exact
+
+
 def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport) -> list[Stage]:
     """Lookups come before the updates of their level. Units of one level never wait for one
     another, so joining them makes no cycle."""
@@ -78,7 +86,7 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
         stage = Stage(
             level,
             unit.kind,
-            unit.rule.dedup and (dedup or bool(unit.rule.yields)),
+            _dedups(unit, dedup),
             (where[source] if where.host(source) == host else host).cpu,
             joining.context,
             roots,

@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-import tensorflow as tf
-
 from graphopt.analysis.placement import placement
-from graphopt.analysis.shapes import constant, shapes, static, variable_of
+from graphopt.analysis.shapes import constant, shapes, static
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
@@ -72,10 +70,8 @@ class TableRewriter:
     def _table(self, units: list[Unit], ids: list[Tensor], number: int) -> Table:
         spans = []
         for index, part in enumerate(units[0].parts):
-            variable = variable_of(part.table)
-            dtype = variable.attr("dtype").type if variable else part.table.dtype
             device = self._where[part.table.node].cpu
-            own = Slot((number, index), device, tf.as_dtype(dtype), part.shape[1:])
+            own = Slot((number, index), device, part.dtype, part.shape[1:])
             placed = self._relayout.spans(part) or [(0, own, 0)]
             spans += [Span(index, *place) for place in placed]
         name = units[0].parts[0].store.name
@@ -97,7 +93,9 @@ class TableRewriter:
         taken = [tensor for node in part.body for tensor in node.inputs]
         axes = [t for t in taken if t.node.op == "Const" and t.node in part.match.nodes]
         local = {axis: there.constant(constant(self._graph, axis)) for axis in axes}
-        return copy_subgraph(there, part.body, local | changes)[part.anchor]
+        copy = copy_subgraph(there, part.body, local | changes)[part.anchor]
+        self._graph.rename(copy, f"{there.scope}/{part.store.name.replace(':', '_')}")  # for errors
+        return copy
 
     def _look_up(self, stage: Stage) -> None:
         same_table: dict[Hashable, list[Unit]] = {}
@@ -116,6 +114,8 @@ class TableRewriter:
         wanted_once = Counter([*listed.values(), *((t, ids) for t in tables for ids in t.ids)])
         blocks = [[listed[unit] for unit in block] for block in stage.blocks]
         blocks = [block for block in blocks if all(wanted_once[each] == 2 for each in block)]
+        # Interleaving changes the order in which a shared table's gradients are summed.
+        blocks = [block for block in blocks if all(table.may_reorder for table, _ in block)]
         route = self._route(stage, tables, blocks)
         uses = [_use(stage, units[0], t) for units, t in zip(groups, tables, strict=True)]
         if len(set(uses)) == len(tables):
@@ -186,7 +186,7 @@ class TableRewriter:
         pairs = list(zip(tables, units, strict=True))
         after = [node for node in stage.waits if node not in route.waits]
         values = {
-            table: [self._as_rows(route.build, tensor, table.kind[1]) for tensor in tensors]
+            table: [self._as_rows(route.build, tensor, unit.parts[0]) for tensor in tensors]
             for table, unit in pairs
             for tensors in unit.rows.values()
         }
@@ -236,9 +236,13 @@ class TableRewriter:
                 self._graph.move(node, self._where[part.table.node].cpu)
         self._shapes.forget(part.body)
 
-    def _as_rows(self, build: Builder, tensor: Tensor, row: tuple[int, ...]) -> Tensor:
-        shape = self._shapes.of(tensor)
-        return tensor if shape and shape[1:] == row else build.reshape_rows(tensor, row)
+    def _as_rows(self, build: Builder, tensor: Tensor, part: Part) -> Tensor:
+        shape, row = self._shapes.of(tensor), part.shape[1:]
+        if shape and shape[1:] == row:
+            return tensor
+        if shape and row and tensor in part.split_inputs:  # no reshape has laid its rows out
+            tensor = build("EnsureShape", tensor, shape=(*shape[: -len(row)], *row))
+        return build.reshape_rows(tensor, row)
 
 
 def _identity(unit: Unit) -> Hashable:

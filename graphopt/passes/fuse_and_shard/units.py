@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import tensorflow as tf
 
+from graphopt.analysis.joining import sums_in_any_order
 from graphopt.analysis.lookups import idle_mask
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes, static, variable_of
@@ -40,6 +42,11 @@ class Part:
     @property
     def store(self) -> Node | Tensor:
         return variable_of(self.table) or self.table
+
+    @property
+    def dtype(self) -> Any:
+        variable = variable_of(self.table)
+        return tf.as_dtype(variable.attr("dtype").type) if variable else self.table.dtype
 
     def dropped_waits(self, taker: Node) -> list[Node]:
         """The control inputs of the yielded entries that it takes, which the route replaces."""
@@ -148,6 +155,10 @@ class UnitFinder:
             reason = "the table's shape is not static"
         elif self._where.device(table.node).type not in (None, "CPU"):
             reason = "the table is on a GPU, where bad ids raise no error"
+        elif ids.dtype not in (tf.int32, tf.int64) or shape[0] > ids.dtype.max:
+            reason = "the type of its ids is too narrow to be routed"
+        elif "sum" in rule.merge.values() and not sums_in_any_order(part.dtype):
+            reason = "partial sums of this type would lose precision"
         elif len(split_inputs) < len(yielded or split):
             reason = "one tensor is both its ids and its rows"
         elif any(map(leaks, inner)):
@@ -182,7 +193,10 @@ class UnitFinder:
             alike = all(self._shapes.stored(v.output()) == part.shape for v in used)
             return alike and all(rows.is_compatible_with(self._shapes.of(t)) for t in sums)
         shape = self._shapes.of(part.match.tensors[part.rule.role("row")[0]])
-        return shape is not None and len(shape) >= len(part.shape)
+        inner = (self._shapes.of(part.ids) or ())[1:]
+        if shape is None or len(shape) < len(part.shape) or static(inner) is None:
+            return False
+        return shape[1 : len(inner) + 1] == inner
 
     def _find_postprocessing(self, part: Part) -> bool:
         """Collects what works on the rows before they leave, such as the clip of `max_norm`."""

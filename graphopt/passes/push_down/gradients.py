@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import tensorflow as tf
-
 from graphopt.analysis.effects import needs, step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.joining import sums_in_any_order
 from graphopt.analysis.lookups import idle_mask, picks_rows, splits_positions
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes
@@ -24,6 +23,7 @@ from graphopt.passes.push_down.rows import (
     leading,
     mean_divisor,
     members_of,
+    narrowed,
     numbered,
     outside_sources,
 )
@@ -60,7 +60,7 @@ def find_expansions(graph: Graph, bags: list[Bag], report: PassReport) -> list[E
             width = reduced.get(known.of(node.output()))
         else:
             continue
-        if width:
+        if width and sums_in_any_order(node.output().dtype):
             try:
                 found.append(_trace(graph, node, width))
             except Refused as reason:
@@ -154,7 +154,7 @@ def _compact(build: Builder, expansion: Expansion) -> _Compact:
     values = start.inputs[0]
     shape = leading(build, build("Shape", values))
     if start.op in _SPARSE_GRADIENTS:
-        rows, bags = (build.cast(tensor, tf.int32) for tensor in start.inputs[1:3])
+        rows, bags = (narrowed(build, tensor) for tensor in start.inputs[1:3])
         ones = build("Fill", build("Shape", bags), build.constant(1, values.dtype))
         sizes = build("UnsortedSegmentSum", ones, bags, build("Prod", shape, 0))
         if divisor := mean_divisor(build, sizes, start.op):

@@ -7,7 +7,6 @@ That tells which rows go into which bag, and fails wherever the original would h
 from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
 
 from graphopt.analysis.shapes import controls_of
 from graphopt.graph.graph import Graph
@@ -22,6 +21,7 @@ from graphopt.passes.push_down.rows import (
     leading,
     mean_divisor,
     members_of,
+    narrowed,
     numbered,
     outside_sources,
 )
@@ -143,7 +143,7 @@ def _segment_bags(build: Builder, bag: Bag, positions: Tensor) -> _Bags:
     ones = build("Fill", build("Shape", positions), build.constant(1, pool.output().dtype))
     counts = build(pool.op.replace("Mean", "Sum").replace("SqrtN", "Sum"), ones, *pool.inputs[1:])
     return _Bags(
-        segments=build.cast(flat(build, pool.inputs[2 if bag.picker is pool else 1]), tf.int32),
+        segments=narrowed(build, flat(build, pool.inputs[2 if bag.picker is pool else 1])),
         count=build("Size", counts),
         is_sorted=pool.op != "UnsortedSegmentSum",
         divisor=mean_divisor(build, counts, pool.op),

@@ -44,6 +44,13 @@ def flat(build: Builder, tensor: Tensor) -> Tensor:
     return build("Reshape", tensor, [-1])
 
 
+def narrowed(build: Builder, indices: Tensor) -> Tensor:
+    """As int32. An index that does not fit stays out of range, instead of wrapping into it."""
+    if indices.dtype == tf.int64:
+        indices = build("ClipByValue", indices, -1, tf.int32.max)
+    return build.cast(indices, tf.int32)
+
+
 def leading(build: Builder, shape: Tensor) -> Tensor:
     """A shape without its last dimension, the width of a row."""
     return build("StridedSlice", shape, [0], [-1], [1])

@@ -9,13 +9,25 @@ from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport
-from graphopt.passes.fuse_and_shard.subgraphs import BY_ID, SHARD_SCOPE, Subgraph
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import swap
 from graphopt.rewrite.copying import copy_subgraph
+from graphopt.rewrite.subgraphs import BY_ID, SHARD_MARK, Subgraph
 
 
-class SubgraphSharder:
+def shard_all(graph: Graph, subgraphs: list[Subgraph], report: PassReport) -> int:
+    """Gives their number. What it makes is marked, so that no rule shards it again."""
+    sharder, before = _Sharder(graph, report), set(graph)
+    for subgraph in subgraphs:
+        sharder.shard(subgraph)
+    sharder.finish()
+    for node in graph:
+        if node not in before:
+            node.proto.attr[SHARD_MARK].b = True
+    return len(subgraphs)
+
+
+class _Sharder:
     """Equal splits are built once, and a result that is split again stays on its shards."""
 
     def __init__(self, graph: Graph, report: PassReport) -> None:
@@ -49,7 +61,7 @@ class SubgraphSharder:
         self._report.rewrote(subgraph.how.name, last.name, f"{count} shards")
 
     def _builder(self, device: Device, frame: Frame) -> Builder:
-        builder = Builder(self._graph, SHARD_SCOPE, device, frame)
+        builder = Builder(self._graph, "graphopt/shard", device, frame)
         return self._builders.setdefault((device, frame), builder)
 
     def _split(
