@@ -1,6 +1,7 @@
 """Reads a remote variable once before a loop that only reads it, instead of in every iteration."""
 
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from graphopt.analysis.frames import TOP, frames
 from graphopt.analysis.lookups import picks
 from graphopt.analysis.lowering import Origins, lowered, positions
 from graphopt.analysis.placement import Placement, placement
-from graphopt.analysis.shapes import Shapes, shapes, storage_of
+from graphopt.analysis.shapes import Shapes, shapes, static, storage_of
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -23,9 +24,11 @@ from graphopt.graph.order import ancestors
 from graphopt.graph.protos import copy_of, node_name, references
 from graphopt.pass_report import PassReport
 from graphopt.passes.hoist_reads import Settings
+from graphopt.passes.hoist_reads.first_turn import FirstTest, read_if
 from graphopt.rewrite.builder import Builder
 
 _RESOURCE = tf.resource.as_datatype_enum
+_PRODUCT = re.compile(r"Mul|(Batch)?MatMul\w*|Einsum|\w*Conv\w*|\w*(LSTM|GRU)\w*")
 
 
 def run(graph: Graph, settings: Settings, report: PassReport) -> None:
@@ -46,7 +49,10 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
             continue
         # What only an input waits for could be overtaken. The read keeps the control inputs.
         earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
-        if not (ports := _invariant_ports(where, loop, earlier, *functions)):
+        if not (ports := _weight_ports(graph, where, loop, earlier, *functions)):
+            continue
+        if not (test := FirstTest(graph, loop)).is_repeatable:
+            report.skip(loop.name, "its condition may watch for a change")
             continue
         awaited: list[Tensor] = []
         if slow := {node for node in earlier if may_wait(node)}:
@@ -55,7 +61,7 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
                 report.skip(loop.name, "a variable may change while only some of its results wait")
                 continue
         report.rewrote("hoisted read", loop.name, f"{len(ports)} variables")
-        _hoist(graph, library, where, loop, ports, awaited)
+        _hoist(graph, where, loop, test, ports, awaited)
 
 
 def _always_awaited(loop: Node, results: list[Origins] | None) -> list[Tensor]:
@@ -85,14 +91,19 @@ def _may_wait(library: Library, node: Node) -> bool:
     return shares_state or any(_may_write(proto) for each in functions for proto in each.node_def)
 
 
-def _invariant_ports(
-    where: Placement, loop: Node, earlier: set[Node], body: Any, cond: Any
+def _weight_ports(
+    graph: Graph, where: Placement, loop: Node, earlier: set[Node], body: Any, cond: Any
 ) -> list[int]:
+    """Other workers may write a variable while the loop runs. Weights of a moment ago serve as
+    well, but a loop that watches a flag or a counter must see it change."""
     flow = _data_flow(body)
     protos = {proto.name: proto for proto in body.node_def}
     names = [arg.name for arg in body.signature.input_arg]
     tested = {name for proto in cond.node_def for name in proto.input} | set(cond.ret.values())
     deciding = {names[i] for i, arg in enumerate(cond.signature.input_arg) if arg.name in tested}
+    deciding |= {name for name, proto in protos.items() if _is_observed(proto.op)}
+    products = {name for name, proto in protos.items() if _PRODUCT.fullmatch(proto.op)}
+    products.update(*nx.bfs_layers(flow, sorted(products)))
     written = {
         storage_of(tensor)
         for node in earlier
@@ -100,9 +111,12 @@ def _invariant_ports(
         if tensor.dtype == tf.resource and ops.has_effect(node.op)
     }
 
-    def is_invariant(port: int) -> bool:
+    def is_weight(port: int) -> bool:
         handle = loop.inputs[port]
         if not _is_remote(where, loop, handle):
+            return False
+        is_float = tf.as_dtype(handle.node.attr("dtype").type).is_floating
+        if not (is_float and static(shapes(graph).stored(handle))):  # nor a scalar
             return False
         if storage_of(handle) in written or any(_is_untraced(each) for each in written):
             return False
@@ -116,11 +130,17 @@ def _invariant_ports(
         devices = (Device.parse(use.device) for use in uses)
         if any(device.job and device.agrees_with(where.host(handle.node)) for device in devices):
             return False
-        # push_down does better for a table, and a loop that waits for a change must see it.
+        if any(picks(use.op) for use in uses):  # push_down does better for a table
+            return False
         reached = nx.descendants(flow, names[port]) | {names[port]}
-        return not any(picks(use.op) for use in uses) and reached.isdisjoint(deciding)
+        return reached.isdisjoint(deciding) and not reached.isdisjoint(products)
 
-    return [port for port in sorted(passed_through(body)) if is_invariant(port)]
+    return [port for port in sorted(passed_through(body)) if is_weight(port)]
+
+
+def _is_observed(op: str) -> bool:
+    """Whether what it is given can end the loop, or be seen from outside while the loop runs."""
+    return op == "Assert" or (ops.has_effect(op) and not ops.takes_seeds(op))
 
 
 def _is_untraced(storage: object) -> bool:
@@ -149,25 +169,29 @@ def _aliases(function: Any, names: Iterable[str]) -> set[str]:
 
 def _hoist(
     graph: Graph,
-    library: Library,
     where: Placement,
     loop: Node,
+    test: FirstTest,
     ports: list[int],
     awaited: list[Tensor],
 ) -> None:
     """The reads wait for the loop's control inputs, and for `awaited`."""
     proto, inputs, waits = copy_of(loop.proto), list(loop.inputs), list(loop.controls)
+    library, scope = graph.library, f"{loop.name}/hoisted"
+    here = Builder(graph, scope, where[loop].cpu)
     if awaited:
-        here = Builder(graph, f"{loop.name}/hoisted", where[loop])
         # A control edge from a fed node would run that node.
         arrivals = [here.node("Identity", tensor) for tensor in awaited if not tensor.is_handle]
         handles = [tensor.node for tensor in awaited if tensor.is_handle]
         waits = [here.node("NoOp", after=[*waits, *arrivals, *handles])]
     dtypes = {port: inputs[port].node.attr("dtype").type for port in ports}
+    takes_turn = test.build(here)
+    builder_on = functools.cache(functools.partial(Builder, graph, scope))
     for port, dtype in dtypes.items():
         handle = inputs[port]
-        there = Builder(graph, f"{loop.name}/hoisted", where[handle.node])
-        inputs[port] = there("ReadVariableOp", handle, dtype=dtype, after=waits)
+        value = read_if(builder_on(where[handle.node]), takes_turn, handle, waits)
+        # A loop carries each value on the device that made it, and would send it in every turn.
+        inputs[port] = builder_on(where[loop])("Identity", value)
         proto.attr["T"].list.type[port] = dtype
         if hints := proto.attr["output_shapes"].list.shape:
             hints[port].CopyFrom(tf.TensorShape(shapes(graph).stored(handle)).as_proto())
@@ -179,8 +203,7 @@ def _hoist(
         proto.attr.pop(stale, None)
     graph.supply([proto])
 
-    # Whatever follows the loop followed its reads. The name is new, as some outputs are.
-    new = graph.add(proto, inputs, [*loop.controls, *(inputs[port].node for port in ports)])
+    new = graph.add(proto, inputs, loop.controls)  # under a new name, as some outputs are new
     graph.tie(new, loop.ties)
     for user in graph.users(loop):
         if any(loop.output(port) in user.inputs for port in ports):
