@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from tests.fuzz.graphs import GENERAL, SPARSE
+from tests.fuzz.graphs import GENERAL, LIMITS, SPARSE
 
 PASSES = ["push_down", "fuse_and_shard", "assign_streams", "fuse_transfers", "coalesce_control"]
 SETTINGS = {
@@ -42,7 +42,7 @@ def overrides(draw):
     return tuple(words)
 
 
-def cases(kinds=((GENERAL, 6), (SPARSE, 3), (GENERAL + SPARSE, 4))):
+def cases(kinds=((GENERAL, 6), (SPARSE, 3), (GENERAL + SPARSE, 4), (LIMITS, 2))):
     seeds = st.integers(0, 9999)
     steps = [
         st.lists(st.tuples(st.sampled_from(each), seeds), min_size=2, max_size=size)

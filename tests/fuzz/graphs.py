@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphopt
-from tests.fuzz import lookups
+from tests.fuzz import limits, lookups
 from tests.harness import WORKER
 
 v1 = tf.compat.v1
@@ -25,6 +25,7 @@ PURE = ["fan", "fan", "fan", "reshape", "combine", "constant", "colocate", "wait
 GENERAL = [*PURE, "fan", "read", "write", "write", "branch", "loop", "call", "noise", "feed"]
 GENERAL += ["recur", "pair"]
 SPARSE = ["lookup", "lookup", "lookup", "features", "train", "train", "scatter"]
+LIMITS = [form.__name__ for form in limits.FORMS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,7 @@ class Maker:
     def step(self, kind, seed):
         outer, self.random = self.random, random.Random(seed)
         with v1.name_scope(kind):
-            getattr(self, kind)()
+            self._at_a_limit(getattr(limits, kind)) if kind in LIMITS else getattr(self, kind)()
         self.random = outer
 
     def choose(self, *options):
@@ -101,6 +102,13 @@ class Maker:
             return v1.Variable(value, name="v", use_resource=resource)
 
     # The steps
+
+    def _at_a_limit(self, form):
+        """It has variables of its own, so nothing else needs to wait for it."""
+        with v1.device(WORKER):
+            result, done = form(self)
+        self.pool.append(Value(result, exact=False))
+        self.targets += [done] if done else []
 
     def fan(self):
         """Several tensors that go the same way."""

@@ -4,12 +4,16 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import tensorflow as tf
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from graphopt.analysis.effects import NONE, Needs
 from graphopt.config.registry import registered
 from graphopt.graph.graph import Graph
+from graphopt.passes.fuse_and_shard import id_lists, routing, stages
 from graphopt.passes.fuse_transfers import constants
+from graphopt.passes.hoist_reads.first_turn import FirstTest
+from graphopt.passes.push_down import pooling
 from tests.fuzz.cases import cases
 from tests.fuzz.promise import Broken, check
 
@@ -30,6 +34,26 @@ def packs_swap_their_members(patch):
         rewire(graph, node, inputs[::-1] if is_pack and not node.inputs else inputs, controls)
 
     patch.setattr(Graph, "rewire", swapped)
+
+
+def narrow_gradients_are_summed_first(patch):
+    patch.setattr(stages, "sums_in_any_order", lambda _: True)
+
+
+def only_total_lengths_are_checked(patch):
+    patch.setattr(id_lists.Consecutive, "check_lengths", lambda *_: [])
+
+
+def bags_wrap(patch):
+    patch.setattr(pooling, "narrowed", lambda build, bags: build.cast(bags, tf.int32))
+
+
+def declared_rows_are_trusted(patch):
+    patch.setattr(routing.Table, "_may_grow", False)
+
+
+def every_loop_takes_a_turn(patch):
+    patch.setattr(FirstTest, "build", lambda *_: None)
 
 
 def last_pass(edit):
@@ -68,6 +92,11 @@ def output_varies(graph, node, counter=itertools.count()):  # noqa: B008
         (packs_swap_their_members, ["fan", "combine"], "declared fetches"),
         (control_edges_are_lost, ["write", "read"], "declared fetches"),
         (copied_constants_keep_their_names, ["constant"], "feeding"),
+        (narrow_gradients_are_summed_first, ["narrow_sums"], "state after"),
+        (only_total_lengths_are_checked, ["uneven_rows"], "instead of InvalidArgument"),
+        (bags_wrap, ["far_bags"], "declared fetches"),
+        (declared_rows_are_trusted, ["grown_tables"], "out of range"),
+        (every_loop_takes_a_turn, ["idle_loop"], "FailedPrecondition"),
         (variables_move, ["read"], "was moved"),
         (output_varies, ["combine"], "two optimizations differ"),
     ],
