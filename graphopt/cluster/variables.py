@@ -1,7 +1,6 @@
 """Finds a graph's variables, and reads and writes them all through a session."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ import tensorflow as tf
 
 from graphopt.cluster.devices import task_of
 from graphopt.cluster.stepper import Array, Tensors
-from graphopt.cluster.tasks import Task
 from graphopt.graph.ops import REF_VARIABLES, VARIABLES
 from graphopt.pass_report import Piece
 
@@ -46,13 +44,6 @@ def variables_of(graph_def: Any, layouts: Layouts) -> dict[str, Variable]:
                 shape = tf.TensorShape(node.attr["shape"].shape)
                 found.setdefault(key, Variable(node, dtype, shape))
     return {variable.node.name: variable for variable in found.values()}
-
-
-def stored_bytes(graph_def: Any, layouts: Layouts, worker: Task) -> dict[str, int]:
-    stored: Counter[str] = Counter()
-    for variable in variables_of(graph_def, layouts).values():
-        stored[str(task_of(variable.node.device, worker))] += variable.bytes
-    return dict(sorted(stored.items()))
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class TimingConfig:
     block_steps: int | None = None  # a fixed length for a block, in place of `seconds`
     warmup_steps: int = 10
     dependency_optimizer: bool = True  # Grappler's, for both graphs
+    one_host: bool = True  # also time the stock step with nothing remote
     trace: bool = False  # keep a trace of one step of each graph, for Perfetto
 
     def __post_init__(self) -> None:

@@ -1,7 +1,6 @@
 """The trial of a workload that is a `tf.function`. It runs in a coordinator or a worker."""
 
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,13 +13,13 @@ import tensorflow as tf
 from graphopt import tf_private
 from graphopt.api import OptimizedFunction, optimize
 from graphopt.cluster.devices import Needs, task_of
-from graphopt.cluster.stepper import ObservedStepper
+from graphopt.cluster.stepper import ObservedStepper, Opener
 from graphopt.cluster.traced import TracedStepper
 from graphopt.cluster.watchdog import Watchdog
 from graphopt.compiler.driver import refuse_new_layouts
 from graphopt.config.run import RunConfig
 from graphopt.errors import ConfigError, OutputError, WorkloadError
-from graphopt.experiment.result import Measurement, RunResult
+from graphopt.experiment.result import Measurement, RunResult, StoredVariable
 from graphopt.experiment.trial import Contestants, digest
 from graphopt.pass_report import GraphStats
 from graphopt.workloads import StrategyWorkload
@@ -61,6 +60,7 @@ class FunctionTrial:
     ) -> None:
         self._workload, self._config, self._strategy = workload, config, strategy
         self._stepper, self._cluster, self._client = stepper, watchdog.cluster, watchdog.client
+        self.one_host: Opener | None = None  # how to open it depends on the strategy
         self._labels: list[str] | None = None
         self._stock, self._optimized = self._build("stock"), self._build("optimized")
         self._unused = {"stock": self._stock, "optimized": self._optimized}
@@ -80,16 +80,10 @@ class FunctionTrial:
             each.trace.graph.as_graph_def().SerializeToString(deterministic=True)
             for each in (self._stock, self._optimized)
         )
-        stored: Counter[str] = Counter()
-        variables = self._stock.variables
-        for handle, dtype in zip(variables.handles, variables.dtypes, strict=True):
-            size = tf.TensorShape(tf_private.variable_behind(handle).shape).num_elements() or 0
-            task = task_of(handle.device)
-            stored[str(task if task in self._cluster.tasks else self._client)] += size * dtype.size
+        stored = tuple(self._stored())
 
         def estimate(stats: GraphStats) -> Measurement:
-            by_task = dict(sorted(stored.items()))
-            return Measurement(stats.nodes, stats.control_edges, stats.transfers, False, by_task)
+            return Measurement(stats.nodes, stats.control_edges, stats.transfers, False, stored)
 
         return RunResult(
             workload=self._workload.name,
@@ -102,6 +96,7 @@ class FunctionTrial:
             baseline=estimate(report.before),
             optimized=estimate(report.after),
             synthetic_feeds=self._workload.synthetic,
+            is_function=True,
         )
 
     def needs(self) -> Needs:
@@ -109,10 +104,23 @@ class FunctionTrial:
         return Needs(tasks, tuple(task for task in tasks if task.job != "ps"))
 
     def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
-        return Contestants(partial(self._open, "stock"), partial(self._open, "optimized"), False)
+        stock, optimized = (partial(self._open, name) for name in ("stock", "optimized"))
+        return Contestants(stock, optimized, False, one_host=self.one_host)
 
     def write(self, output: Path) -> Path:
         raise OutputError(_NO_FILE)
+
+    def _stored(self) -> Iterator[StoredVariable]:
+        held = self._stock.variables
+        for label, handle, dtype in zip(held.labels, held.handles, held.dtypes, strict=True):
+            shape = tf.TensorShape(tf_private.variable_behind(handle).shape)
+            task = task_of(handle.device)
+            yield StoredVariable(
+                label.rpartition(" (#")[0],
+                str(task if task in self._cluster.tasks else self._client),
+                tuple(shape) if shape.is_fully_defined() else None,
+                (shape.num_elements() or 0) * dtype.size,
+            )
 
     @contextmanager
     def _open(self, name: str) -> Iterator[ObservedStepper]:

@@ -1,7 +1,7 @@
 """The trial of a workload that is a graph, run through sessions."""
 
-import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,14 @@ from graphopt.api import optimize_graph
 from graphopt.cluster import devices, staging
 from graphopt.cluster.devices import Needs
 from graphopt.cluster.session import Program, open_session
-from graphopt.cluster.stepper import Opener, Tensors
-from graphopt.cluster.variables import Layouts, stored_bytes
+from graphopt.cluster.stepper import ObservedStepper, Opener, Tensors
+from graphopt.cluster.variables import Layouts, variables_of
 from graphopt.cluster.watchdog import Watchdog
 from graphopt.compiler.driver import refuse_new_layouts
 from graphopt.config.run import RunConfig
 from graphopt.errors import ConfigError
-from graphopt.experiment.result import Measurement, RunResult
-from graphopt.experiment.trial import Contestants, digest
+from graphopt.experiment.result import Measurement, RunResult, StoredVariable
+from graphopt.experiment.trial import Contestants, check_room_for_one_host, digest, memory_bytes
 from graphopt.formats.saved_model import SavedModelFolder, has_objects
 from graphopt.graph.protos import copy_of
 from graphopt.graph.streams import streams_in
@@ -68,7 +68,7 @@ class GraphTrial:
             stock, optimized, self._config.cluster, self._result.streams_per_gpu
         )
         if self._config.verify.enabled:
-            _check_memory(sum(stored_bytes(stock, {}, needs.workers[0]).values()))
+            _check_memory(_state_bytes(stock))
         self._batches = _make_batches(self._workload, max(_BATCHES, self._config.verify.steps))
         return needs
 
@@ -93,7 +93,15 @@ class GraphTrial:
 
         racy = staging.may_draw_out_of_order(stock, self._workload.fetches)
         repeatable = openers(staging.with_serial_loops) if racy else None
-        return Contestants(*openers(lambda graph_def: graph_def), emulated, repeatable)
+
+        def one_host() -> AbstractContextManager[ObservedStepper]:
+            """Each worker has a whole model, so that all still compete for what they share."""
+            check_room_for_one_host(_state_bytes(stock), len(needs.workers))
+            moved = staging.on_one_host(programs[0].graph_def, needs.workers[0])
+            program = replace(programs[0], name="one-host", graph_def=moved)
+            return open_session(program, needs.workers, watchdog)
+
+        return Contestants(*openers(lambda graph_def: graph_def), emulated, repeatable, one_host)
 
     def write(self, output: Path) -> Path:
         return self._workload.form.write(self._proto, output)
@@ -117,8 +125,17 @@ class GraphTrial:
 
 
 def _estimate(graph_def: Any, stats: GraphStats, layouts: Layouts) -> Measurement:
-    stored = stored_bytes(graph_def, layouts, devices.main_worker(graph_def))
-    return Measurement(stats.nodes, stats.control_edges, stats.transfers, stored_bytes=stored)
+    worker = devices.main_worker(graph_def)
+    variables = tuple(
+        StoredVariable(
+            name,
+            str(devices.task_of(each.node.device, worker)),
+            tuple(each.shape) if each.shape.is_fully_defined() else None,
+            each.bytes,
+        )
+        for name, each in variables_of(graph_def, layouts).items()
+    )
+    return Measurement(stats.nodes, stats.control_edges, stats.transfers, variables=variables)
 
 
 def _make_batches(workload: Workload, most: int) -> list[Tensors]:
@@ -130,8 +147,12 @@ def _make_batches(workload: Workload, most: int) -> list[Tensors]:
     return batches
 
 
+def _state_bytes(graph_def: Any) -> int:
+    return sum(variable.bytes for variable in variables_of(graph_def, {}).values())
+
+
 def _check_memory(state_bytes: int) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = memory_bytes()
     if state_bytes * _COPIES_TO_VERIFY > memory:
         raise ConfigError(
             f"verifying {state_bytes / 1e9:.1f} GB of variables takes {_COPIES_TO_VERIFY} times "

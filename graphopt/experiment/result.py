@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from graphopt.cluster.trace import TracedOp
 from graphopt.errors import OutputError
 from graphopt.pass_report import Report, Transfer
 
@@ -52,6 +53,14 @@ class StepTimes:
 
 
 @dataclass(frozen=True)
+class StoredVariable:
+    name: str
+    host: str
+    shape: tuple[int, ...] | None  # if it is known
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One graph's side of a run. Hosts are named like "/job:ps/task:0"."""
 
@@ -59,13 +68,22 @@ class Measurement:
     control_edges: int  # those between hosts, before Grappler
     transfers: tuple[Transfer, ...]  # of one step, between hosts
     counted: bool = False  # `transfers` come from a step that ran, not from an estimate
-    stored_bytes: dict[str, int] = field(default_factory=dict)  # of variables, by host
+    variables: tuple[StoredVariable, ...] = field(default=(), repr=False)
     times: StepTimes | None = None
     trace: str | None = None  # one step in Chrome's trace format
+    ops: tuple[TracedOp, ...] = field(default=(), repr=False)  # if TensorFlow gave a trace
 
     @property
     def bytes(self) -> int:
         return sum(transfer.bytes for transfer in self.transfers)
+
+    @property
+    def stored_bytes(self) -> dict[str, int]:
+        """Of variables, by host."""
+        stored: Counter[str] = Counter()
+        for variable in self.variables:
+            stored[variable.host] += variable.bytes
+        return dict(sorted(stored.items()))
 
     def bytes_by_route(self) -> dict[tuple[str, str], int]:
         """Bytes a step for each (source, destination)."""
@@ -120,17 +138,27 @@ class RunResult:
     cluster: dict[str, int] = field(default_factory=dict)  # tasks a job; empty if nothing ran
     verification: Verification | None = None
     speedup: Speedup | None = None
+    one_host: StepTimes | None = None  # the stock step with nothing remote, or with no exchange
+    why_no_one_host: str = ""
+    is_function: bool = False  # a tf.function, and not a graph
     mirrored: bool = False  # then a transfer is a collective, with what one replica puts into it
     synthetic_feeds: bool = False
     emulated_gpus: bool = False  # CPU devices stood in for GPUs, so times are not GPU times
     estimated_bytes: bool = False  # the transfers were counted, but their sizes come from shapes
     output: str | None = None  # where the optimized graph was written
 
+    @property
+    def has_bytes(self) -> bool:
+        """Whether they were counted. A guess from shapes can be far off, and is never shown."""
+        return self.optimized.counted and not self.estimated_bytes
+
     def metrics(self) -> dict[str, float]:
         """The run's figures, under the names that they are tracked by."""
         found: dict[str, float] = {}
         for figures in filter(None, (self.speedup, self.verification)):
             found |= figures.metrics()
+        if self.one_host:
+            found["one_host/step_ms"] = self.one_host.median_ms
         for name, side in (("baseline", self.baseline), ("optimized", self.optimized)):
             found[f"{name}/nodes"] = side.nodes
             found[f"{name}/control_edges"] = side.control_edges

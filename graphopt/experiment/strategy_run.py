@@ -17,6 +17,7 @@ from graphopt.cluster.watchdog import Watchdog
 from graphopt.config.run import RunConfig
 from graphopt.experiment.function_trial import FunctionTrial, check_settings
 from graphopt.experiment.measuring import measure, target_of
+from graphopt.experiment.one_host import open_here
 from graphopt.experiment.result import Progress, RunResult
 from graphopt.workloads import StrategyWorkload, load_workload
 
@@ -39,6 +40,7 @@ def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunR
     stepper = partial(ScheduledStepper, coordinator=coordinator, watchdog=watchdog)
     trial = FunctionTrial(workload, config, strategy, stepper, watchdog)
     outline = replace(trial.outline(), estimated_bytes=True)
+    trial.one_host = partial(open_here, workload, outline, config.cluster.workers, watchdog)
     return measure(trial, outline, trial.needs(), watchdog, config, progress)
 
 

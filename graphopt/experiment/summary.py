@@ -87,6 +87,11 @@ def subject(result: RunResult) -> str:
     return f"{result.workload} on {cluster_shape(result)}" if result.cluster else result.workload
 
 
+def alone(result: RunResult) -> str:
+    """How the reference step differs from stock's."""
+    return "with no exchange" if result.mirrored else "on one host"
+
+
 def comparison(result: RunResult) -> list[tuple[str, str, str]]:
     """Rows of (figure, stock, optimized)."""
     rows = []
@@ -100,6 +105,8 @@ def comparison(result: RunResult) -> list[tuple[str, str, str]]:
             ("Step, 95th percentile", f"{before.p95_ms:.2f} ms", f"{after.p95_ms:.2f} ms"),
             ("First step", f"{before.first_step_s:.2f} s", f"{after.first_step_s:.2f} s"),
         ]
+        if result.one_host:
+            rows.insert(1, (f"Step {alone(result)}", f"{result.one_host.median_ms:.2f} ms", ""))
         if len(before.by_worker_ms) > 1:
             totals = f"{before.steps_per_s:.1f}", f"{after.steps_per_s:.1f}"
             rows.append(("Steps a second, all workers", *totals))

@@ -31,6 +31,7 @@ def test_the_built_in_workload_in_a_loop_on_two_workers():
     hosts = {transfer.source for transfer in result.optimized.transfers}
     assert hosts == {"/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0"}
     assert len(result.optimized.times.by_worker_ms) == 2
+    assert len(result.one_host.by_worker_ms) == 2, result.why_no_one_host
 
 
 def test_a_factory_builds_under_the_strategy_and_its_partitioner():
@@ -42,6 +43,7 @@ def test_a_factory_builds_under_the_strategy_and_its_partitioner():
     # Stock sends each table's rows apart. The four share ids and gradients, which go once.
     assert sorted(links(result.baseline).values()) == [2, 2, 4 + 1, 4 + 1]
     assert result.baseline.bytes > 0
+    assert result.metrics()["one_host/step_ms"] > 0
 
 
 def test_a_lost_update_is_caught():
