@@ -1,0 +1,212 @@
+"""Explanations of real runs. Counts, bytes and names come from the run; times are set here."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from graphopt.cluster.trace import shares_of
+from graphopt.config.loading import load_run_config
+from graphopt.experiment.explain import explain
+from graphopt.experiment.explain.work import Kind, Step
+from graphopt.experiment.result import StepTimes
+from tests.experiment.support import QUICK
+
+MODELS = Path(__file__).with_name("advised.py")
+PS_0, PS_1, WORKER = "/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0"
+MB = 1_000_000
+
+
+def steady(ms):
+    return StepTimes([[ms, ms]], 1000 / ms, 0.1)
+
+
+def with_set_times(side):
+    """Times that follow from the sizes alone, so that a loaded machine changes no conclusion."""
+
+    def ms(op):
+        idle = op.type in ("Const", "VarHandleOp", "ReadVariableOp", "Identity", "NoOp")
+        return 0 if idle else 0.02 + op.bytes / MB * (4 if "MatMul" in op.type else 0.2)
+
+    ops = tuple(replace(op, ms=ms(op)) for op in side.ops)
+    waiting = 1.5 + 0.075 * len(side.transfers) + 0.6 * side.bytes / MB
+    return replace(side, ops=ops, times=steady(sum(op.ms for op in ops) + waiting))
+
+
+@pytest.fixture(scope="module")
+def study(runner):
+    """Runs a model once for all the tests that ask for it with the same words."""
+    done = {}
+
+    def study(model, *words):
+        if (model, words) not in done:
+            factory = f"workload.factory='{MODELS}:{model}'"
+            quick = ["verify.enabled=false", "timing.enabled=false"]
+            config = load_run_config(["workload=python", factory, *quick, *words])
+            result = runner.run(config)
+            sides = {s: with_set_times(getattr(result, s)) for s in ("baseline", "optimized")}
+            done[model, words] = explain(replace(result, **sides), config)
+        return done[model, words]
+
+    return study
+
+
+@pytest.fixture
+def follow(study):
+    """The explanations before and after pasting the advice that has `title` in its title."""
+
+    def follow(title, model, *words):
+        before = study(model, *words)
+        (advice,) = (each for each in before.advice if title in each.title)
+        pasted = shlex.split(advice.paste) if advice.overrides else []
+        if advice.code:
+            pasted = [f"+workload.args.code='{advice.paste.encode().hex()}'"]
+        after = study(model, *words, *pasted)
+        assert advice.title not in [each.title for each in after.advice]
+        return before.study, after.study
+
+    return follow
+
+
+def busiest(study):
+    return max(load.bytes for load in study.optimized.loads.values())
+
+
+def test_a_timed_run_has_the_one_host_step_and_a_breakdown(runner):
+    factory = f"workload.factory='{MODELS}:many_tables'"
+    config = load_run_config(["workload=python", factory, *QUICK, "verify.enabled=false"])
+    result = runner.run(config)
+    assert len(result.one_host.all_ms) == len(result.baseline.times.all_ms) == 12
+    assert result.metrics()["one_host/step_ms"] != result.metrics()["baseline/step_ms"]
+
+    found = explain(result, config).study
+    for side, measured in ((found.stock, result.baseline), (found.optimized, result.optimized)):
+        assert list(side.times.tasks) == [WORKER, PS_0, PS_1]
+        worker, ps = side.times.tasks[WORKER], side.times.tasks[PS_0]
+        assert sum(worker.values()) == pytest.approx(measured.times.median_ms)
+        assert min(worker[Kind.COMPUTE], ps[Kind.LOOKUPS], ps[Kind.UPDATES]) > 0
+        assert ps[Kind.COMPUTE] < ps[Kind.UPDATES]
+
+
+def test_the_one_host_step_sends_nothing(runner, monkeypatch):
+    from graphopt.experiment import measuring as module
+
+    seen = []
+
+    class Watching(module.Clock):
+        def __init__(self, name, stepper, *rest):
+            seen.append(stepper.observe(False))
+            super().__init__(name, stepper, *rest)
+
+    monkeypatch.setattr(module, "Clock", Watching)
+    factory = f"workload.factory='{MODELS}:small_variables'"
+    runner.run(load_run_config(["workload=python", factory, *QUICK, "verify.enabled=false"]))
+    assert seen[0].transfers == ()
+    assert {op.task for op in seen[0].ops} == {WORKER}
+    assert len(Step(seen[0].ops).writes) == 24
+
+
+def test_ops_are_known_by_the_users_names(study):
+    found = study("many_tables").study
+    for side in (found.stock, found.optimized):
+        step = side.step
+        seen = {(op.type.removeprefix("_Mkl"), step.kind(op), step.owner(op)) for op in step.ops}
+        assert ("ResourceGather", Kind.LOOKUPS, "items_7") in seen
+        assert ("ResourceSparseApplyAdagrad", Kind.UPDATES, "items_7") in seen
+        assert {each[1:] for each in seen if each[0] == "MatMul"} == {(Kind.COMPUTE, "head")}
+        assert not [cost for cost in side.times.costs if "graphopt" in cost.owner]
+
+
+def test_a_compute_bound_model_is_told_so_in_one_line(study):
+    explanation = study("arithmetic")
+    (line,) = explanation.headlines()
+    assert line.startswith("Compute-bound")
+    assert "deep takes the most" in line
+
+
+def test_an_imbalance_names_the_task_and_the_variable(study):
+    explanation = study("one_large_kernel", "passes.fuse_and_shard.num_shards=2")
+    assert "ps 0 carries 100% of the ps tasks' bytes" in explanation.findings[-1]
+    assert "the variable first" in explanation.findings[-1]
+    assert study("many_tables").study.imbalance is None
+    savings = [advice.saves_ms for advice in explanation.advice]
+    assert len(savings) > 1
+    assert savings == sorted(savings, reverse=True)
+
+
+def test_without_a_trace_it_says_what_the_figures_rest_on(study):
+    result = study("one_large_kernel").study.result
+    sides = {s: replace(getattr(result, s), ops=()) for s in ("baseline", "optimized")}
+    explanation = explain(replace(result, **sides), load_run_config())
+    assert explanation.basis.startswith("TensorFlow gave no trace")
+    assert "estimated" in explanation.findings[0]
+    assert explanation.study.imbalance.variable == "first"
+
+
+@pytest.mark.parametrize(
+    ("stock", "ours", "limit", "text"),
+    [(20, 8, 4, "took 75% of"), (20, 3, 4, "beats even"), (20, 20, 19.5, "gain little")],
+)
+def test_the_share_of_the_possible_gain(study, stock, ours, limit, text):
+    result = study("one_large_kernel").study.result
+    result = replace(
+        result,
+        baseline=replace(result.baseline, times=steady(stock)),
+        optimized=replace(result.optimized, times=steady(ours)),
+        one_host=steady(limit),
+    )
+    assert text in explain(result, load_run_config()).gain
+
+
+def test_skips_are_grouped_by_cause_with_the_costliest_first(study):
+    first, *others = study("one_large_kernel").study.skipped
+    assert first.setting == "passes.fuse_transfers.max_bytes"
+    assert [transfer.bytes for transfer in first.transfers] == [2000 * 256 * 4] * 2
+    assert others
+    assert all(cause.ms < first.ms for cause in others)
+
+
+def test_ops_that_run_at_once_share_the_time():
+    assert shares_of([(0, 10), (6, 10), (20, 21), (5, 5)]) == [8, 2, 1, 0]
+
+
+@pytest.mark.parametrize("model", ["one_large_kernel", "one_busy_table"])
+def test_splitting_the_busy_variable_evens_the_load(follow, model):
+    before, after = follow("Split", model)
+    assert busiest(after) < 0.6 * busiest(before)
+    assert after.imbalance is None
+
+
+def test_sending_16_bits_halves_the_bytes(follow):
+    before, after = follow("16 bits", "one_large_kernel")
+    assert after.result.optimized.bytes < 0.55 * before.result.optimized.bytes
+
+
+@pytest.mark.parametrize(
+    ("title", "words"),
+    [
+        ("default passes", ["pipeline=[push_down]", "passes.fuse_transfers.enabled=false"]),
+        ("max_bytes", ["passes.fuse_transfers.max_bytes=4"]),
+        ("min_tensors", ["passes.fuse_transfers.min_tensors=500"]),
+        ("one ps", []),
+    ],
+)
+def test_advice_on_settings_halves_the_transfers(follow, title, words):
+    before, after = follow(title, "small_variables", *words)
+    assert len(after.result.optimized.transfers) <= len(before.result.optimized.transfers) / 2
+
+
+def test_merging_tables_leaves_a_few_updates(follow):
+    before, after = follow("Merge", "many_tables")
+    assert len(after.optimized.step.writes) < len(before.optimized.step.writes) / 4
+
+
+@pytest.mark.parametrize(("title", "model"), [("an optimizer", "adam"), ("Penalise", "penalised")])
+def test_touching_only_the_rows_ends_the_passes_over_the_table(follow, title, model):
+    def written(study):
+        ops = study.optimized.step.ops
+        return sum(op.bytes for op in ops if op.type != "ReadVariableOp" and op.floating)
+
+    before, after = follow(title, model)
+    assert written(after) < written(before) / 20
