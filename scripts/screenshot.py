@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 ROOT = Path(__file__).resolve().parents[1]
 PICTURE = ROOT / "docs" / "report.png"
 WIDTH = 940
-FIRST_SECTION_LEFT_OUT = "Load on each ps task"
+FIRST_SECTION_LEFT_OUT = "Stock against optimized"
 
 
 def main():

@@ -15,8 +15,9 @@ from graphopt.cli.space import Space, point_name, readable
 from graphopt.config.run import to_run_config
 from graphopt.errors import ConfigError, GraphOptError
 from graphopt.experiment import summary
+from graphopt.experiment.explain import explain
 from graphopt.experiment.ranking import POINT_FILE, Point, Ranking, read_points
-from graphopt.tracking.record import Record, message, write_file
+from graphopt.tracking.record import REPORT, Record, message, write_file
 from graphopt.tracking.store import Store
 
 
@@ -77,7 +78,10 @@ class PointJob:
         with terminal.progress_bar(label, live=os.getpid() == self.owner) as progress:
             result = work.measure(config, record, progress, write=self.rerun)
         point.finish(result)
-        record.save_result(result, config)
+        back = os.path.relpath(self.folder / REPORT, record.folder)
+        record.save_result(result, explain(result, config), config, back)
+        if (page := record.folder / REPORT) in record.files:
+            point.report = os.path.relpath(page, self.folder)
 
     def _keep(self, point: Point, record: Record) -> None:
         with record.noting_problems():

@@ -36,6 +36,9 @@ def run_sweep(composer: Composer, composed: DictConfig, space: Space, config: Ru
     name = f"{subject}sweep: {', '.join(short_keys(space.swept)) or 'one point'}"
 
     with Record(work.shortest(folder), store, name, {"sweep": ",".join(space.swept)}) as parent:
+        # The points link to this page, and sending it tries MLflow's artifact store.
+        parent.save(REPORT, pages.unfinished_sweep_page(name))
+        parent.upload()
         parent.raise_problems()
         job = PointJob(uuid.uuid4().hex, folder, space, store, parent.run_id)
         rerun = None
@@ -97,16 +100,23 @@ def _record(parent: Record, ranking: Ranking, composer: Composer, space: Space) 
         parent.problems += ranking.rerun.problems
     for point in ranking.points:
         parent.problems += point.problems
-    parent.describe(ranking.verdict())
+    parent.describe(ranking.verdict(), *ranking.notes())
+    if ranking.timed:  # with more columns, MLflow's alphabetical order would push these aside
+        parent.save_view(["speedup", "speedup_low", "speedup_high"], ascending=False)
+    else:
+        parent.save_view(["optimized/transfers"], ascending=True)
     parent.tell_store(lambda store, parent_id: _finish_children(store, parent_id, ranking))
     parent.upload()
 
 
 def _finish_children(store: Store, parent_id: str, ranking: Ranking) -> None:
     """Tags each point with what is known only once all have run."""
+    tied = [ranking.leader, *ties] if ranking.leader and (ties := ranking.ties()) else []
     for point in ranking.points:
         if point.run_id and point.status == "finished":
             tags = {"shared_machine": str(ranking.shared_machine(point)).lower()}
+            if point in tied:
+                tags["tied_for_best"] = "true"
             if twin := ranking.same_graph_as(point):
                 tags["same_graph_as"] = twin.name
             store.log(point.run_id, tags=tags)

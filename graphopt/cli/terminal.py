@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from graphopt.experiment import summary
+from graphopt.experiment.explain import Explanation
 from graphopt.experiment.ranking import Ranking
 from graphopt.experiment.result import Progress, RunResult
 from graphopt.tracking.record import REPORT, Record
@@ -63,15 +64,20 @@ def progress_bar(label: str = "", live: bool = True) -> Iterator[Progress]:
         yield update
 
 
-def show_result(result: RunResult) -> None:
+def show_result(result: RunResult, explanation: Explanation) -> None:
     _table([summary.subject(result), "Stock", "Optimized"], summary.comparison(result), range(1, 3))
     outcome = summary.outcome(result.speedup, result.report.changed)
     _conclusion(summary.verdict(result), outcome, summary.notes(result))
+    if lines := explanation.headlines():
+        say()
+        say("\n".join(lines))
 
 
 def show_ranking(ranking: Ranking) -> None:
     if ranking.points:
-        _table(ranking.headings, ranking.rows(), range(2, len(ranking.headings)))
+        rows = [[r.place, f"{r.label}\n{r.remark}".strip(), *r.figures] for r in ranking.rows()]
+        headings = ["Rank", "Point", *ranking.headings]
+        _table(headings, rows, range(2, len(headings)))
     _conclusion(ranking.verdict(), ranking.outcome, ranking.notes())
 
 
@@ -80,7 +86,7 @@ def show_places(record: Record, output: str | None) -> None:
     saved = {path.name: str(path) for path in record.files}
     places = {"Output": output, "Config": saved.get("best.yaml"), "Report": saved.get(REPORT)}
     if record.store and record.run_id and not record.problems:
-        places["MLflow"] = record.store.where()
+        places["MLflow"] = record.store.where(record.view)
     say()
     for label, place in places.items():
         if place:

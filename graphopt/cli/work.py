@@ -103,8 +103,7 @@ def _quieten_libraries() -> None:
         warnings.filterwarnings("ignore", module=r"(tensorflow|keras|tf_keras)\.")
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).addFilter(_is_error)
-    for name in ("matplotlib.font_manager", "optuna.storages._in_memory"):
-        logging.getLogger(name).addFilter(_is_error)
+    logging.getLogger("optuna.storages._in_memory").addFilter(_is_error)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

@@ -4,11 +4,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from graphopt.experiment import summary
 from graphopt.experiment.result import RunResult, Speedup
 
 POINT_FILE = "point.json"
+_SIDES = "baseline", "optimized"
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Point:
     tags: dict[str, str] = field(default_factory=dict)
     changed: bool = False
     output: str | None = None
+    report: str | None = None  # the path of its page, from the sweep's folder
 
     def finish(self, result: RunResult) -> None:
         self.status = "finished"
@@ -54,6 +57,12 @@ class Point:
             return 0.0
         return (self.metrics["baseline/transfers"] + 1) / (self.metrics["optimized/transfers"] + 1)
 
+    @property
+    def beats_stock(self) -> bool:
+        if self.speedup:
+            return summary.outcome(self.speedup, self.changed) == "faster"
+        return self.score > 1
+
     def overlaps(self, other: Point) -> bool:
         """Whether the two ran on one machine at one time."""
         apart = any(a.ended and a.ended <= b.started for a, b in ((self, other), (other, self)))
@@ -68,6 +77,14 @@ def read_points(folder: Path, sweep: str) -> dict[int, Point]:
     return {point.number: point for point in points if point.sweep == sweep}
 
 
+class Row(NamedTuple):
+    place: str
+    label: str  # numbered as the point's folder is
+    remark: str
+    figures: list[str]
+    point: Point
+
+
 @dataclass
 class Ranking:
     points: list[Point]  # in the order they were launched
@@ -79,9 +96,13 @@ class Ranking:
 
     @property
     def ranked(self) -> list[Point]:
-        """The finished points, best first. An unchanged graph is stock, whatever its luck."""
+        """The finished points, best first. An unchanged graph is stock, whatever its luck, and
+        a sure gain comes before a larger one that may be noise."""
         finished = [point for point in self.points if point.status == "finished"]
-        return sorted(finished, key=lambda p: (not p.speedup, -(p.score if p.changed else 1)))
+        return sorted(
+            finished,
+            key=lambda p: (not p.speedup, not p.beats_stock, -(p.score if p.changed else 1)),
+        )
 
     @property
     def leader(self) -> Point | None:
@@ -95,11 +116,7 @@ class Ranking:
 
     @property
     def beats_stock(self) -> bool:
-        if not (best := self.best):
-            return False
-        if best.speedup:
-            return summary.outcome(best.speedup, best.changed) == "faster"
-        return best.score > 1
+        return bool(self.best and self.best.beats_stock)
 
     @property
     def outcome(self) -> str:
@@ -130,26 +147,30 @@ class Ranking:
         if not point.changed:
             return "same graph as stock"
         twin = self.same_graph_as(point)
-        return f"same graph as #{twin.number + 1}" if twin else ""
+        return f"same graph as #{twin.number}" if twin else ""
 
-    def rows(self) -> list[list[str]]:
-        """Each point's cells under `headings`, best first. A remark is a line under the name."""
+    def rows(self) -> list[Row]:
+        """Best first. The leader's second run has a row too, since the verdict rests on it."""
         ranked = self.ranked
         tied = [ranked[0], *ties] if ranked and (ties := self.ties()) else []
         rest = [point for point in ranked if point not in tied]
         places = [("1 (tie)", point) for point in tied]
         places += [(str(place), point) for place, point in enumerate(rest, len(tied) + 1)]
         places += [("-", point) for point in self.points if point.status != "finished"]
-        return [
-            [place, f"#{p.number + 1} {p.name}\n{self.remark(p)}".strip(), *self._figures(p)]
+        rows = [
+            Row(place, f"#{p.number} {p.name}", self.remark(p), self._figures(p), p)
             for place, p in places
         ]
+        if (again := self.rerun) and again.status == "finished" and again.speedup:
+            remark = "the leader, timed afresh"
+            rows.insert(1, Row("", rows[0].label, remark, self._figures(again), again))
+        return rows
 
     def _figures(self, point: Point) -> list[str]:
-        cells = ["-"] * 3 if self.timed else []
+        cells = ["-"] * 4 if self.timed else []
         if speedup := point.speedup:
-            spread = f"{speedup.low:.2f}-{speedup.high:.2f}"
-            cells = [f"{speedup.ratio:.2f}x", spread, f"{point.metrics['optimized/step_ms']:.2f}"]
+            steps = (f"{point.metrics[f'{side}/step_ms']:.2f}" for side in _SIDES)
+            cells = [f"{speedup.ratio:.2f}x", f"{speedup.low:.2f}-{speedup.high:.2f}", *steps]
         return [*cells, f"{point.metrics['optimized/transfers']:,.0f}" if point.metrics else "-"]
 
     @property
@@ -158,8 +179,9 @@ class Ranking:
 
     @property
     def headings(self) -> list[str]:
-        timing = ["Speed-up", "95% interval", "Step ms"] if self.timed else []
-        return ["Rank", "Point", *timing, "Transfers"]
+        """Of a row's figures."""
+        timing = ["Speed-up", "95% interval", "Stock ms", "Step ms"] if self.timed else []
+        return [*timing, "Transfers"]
 
     def verdict(self) -> str:
         if not (leader := self.leader):
@@ -172,19 +194,32 @@ class Ranking:
             where = " on emulated GPUs" if best.tags["emulated_gpus"] == "true" else ""
             figure = f"{summary.interval(best.speedup)}{where}, {when}"
         else:
-            before, after = (best.metrics[f"{s}/transfers"] for s in ("baseline", "optimized"))
+            before, after = (best.metrics[f"{side}/transfers"] for side in _SIDES)
             figure = f"{after:,.0f} transfers a step for stock's {before:,.0f}, not timed"
-        if self.beats_stock:
+        ties = self.ties()
+        tie = f"{leader.name} and {ties[0].name if len(ties) == 1 else f'{len(ties)} other points'}"
+        if best.beats_stock and ties:
+            return f"A tie between {tie}. {leader.name} is kept, at {figure}."
+        if best.beats_stock:
             return f"Best: {leader.name}, at {figure}."
-        return f"Nothing beats stock TensorFlow. The leader was {leader.name}, at {figure}."
+        also = f" It is a tie between {tie}." if ties else ""
+        if leader.beats_stock:
+            return (
+                f"No gain is confirmed. {leader.name} led at {leader.score:.2f}x, "
+                f"but came to {figure}.{also}"
+            )
+        found = f"at {figure}" if leader.changed else "which leaves the graph as it is"
+        return f"Nothing beats stock TensorFlow. The leader was {leader.name}, {found}.{also}"
 
     def notes(self) -> list[str]:
         if not (ranked := self.ranked):
             return []
-        found = []
-        if ties := self.ties():
-            others = ties[0].name if len(ties) == 1 else f"{len(ties)} other points"
-            found.append(f"It ties{' within noise' if self.timed else ''} with {others}.")
+        found = [f"{_share(ranked, 'verified').capitalize()} verified against stock."]
+        if ran := [point for point in ranked if point.tags["transfers"] == "counted"]:
+            found.append(f"{_share(ran, 'synthetic_feeds').capitalize()} given synthetic feeds.")
+        if stock := sorted(p.metrics["baseline/step_ms"] for p in ranked if p.speedup):
+            span = " to ".join(dict.fromkeys(f"{ms:.2f}" for ms in (stock[0], stock[-1])))
+            found.append(f"Stock took {span} ms a step.")
         if keys := _baseline_keys(ranked[0]):
             found.append(
                 f"Stock also varies with {', '.join(keys)}, so the top ratio need not be the "
@@ -196,11 +231,16 @@ class Ranking:
             found.append(summary.EMULATED)
         if any(point.tags["transfers"] == "estimated" for point in ranked):
             found.append("Transfers are estimates from the graph where nothing ran.")
-        if unchecked := sum(point.tags["verified"] == "false" for point in ranked):
-            found.append(f"{unchecked} of {len(ranked)} finished points were not verified.")
         if unfinished := len(self.points) - len(ranked):
             found.append(f"{unfinished} of {len(self.points)} points did not finish.")
         return found
+
+
+def _share(points: list[Point], tag: str) -> str:
+    count = sum(point.tags.get(tag) == "true" for point in points)
+    if count in (0, len(points)):
+        return "every finished point was" if count else "no point was"
+    return f"{count} of {len(points)} finished points {'was' if count == 1 else 'were'}"
 
 
 def _same_graph(one: Point, other: Point) -> bool:

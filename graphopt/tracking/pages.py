@@ -1,9 +1,8 @@
 """The reports of a run and of a sweep, each one HTML file that stands alone."""
 
 import functools
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jinja2
@@ -11,74 +10,75 @@ import jinja2
 from graphopt.config.export import as_text
 from graphopt.config.schema import flatten
 from graphopt.experiment import summary
+from graphopt.experiment.explain import Explanation
+from graphopt.experiment.explain.loads import host_name
+from graphopt.experiment.explain.study import Study
+from graphopt.experiment.explain.work import Kind
 from graphopt.experiment.ranking import Ranking
 from graphopt.experiment.result import Measurement, RunResult
 from graphopt.pass_report import PassReport, Rewrite, Transfer
+from graphopt.tracking import charts
 
-MAX_BARS = 12
-MAX_TRANSFERS = 12
+MAX_ROWS = 12
 
 
-def run_page(result: RunResult, name: str, settings: Mapping[str, str]) -> str:
-    from graphopt.tracking import charts  # Matplotlib is slow to import
-
-    sides = result.baseline, result.optimized
-    before, after = result.baseline.times, result.optimized.times
-
-    def bars(panels: Mapping[str, Callable[[Measurement], Counter[str]]]) -> dict[str, Any]:
-        pairs = {title: (count(sides[0]), count(sides[1])) for title, count in panels.items()}
-        pairs = {title: pair for title, pair in pairs.items() if any(pair)}
-        weights = sum((side for pair in pairs.values() for side in pair), Counter[str]())
-        labels = sorted((label for label, _ in weights.most_common(MAX_BARS)), key=_natural)
-        image = charts.bars(labels, pairs) if labels else None
-        return {"image": image, "hidden": len(weights) - len(labels)}
-
-    stores = {host for side in sides for host in side.stored_bytes}
-
-    def routes(transfer: Transfer) -> list[str]:
-        return [_route(transfer)]
-
-    def ps_ends(transfer: Transfer) -> list[str]:
-        ends = transfer.source, transfer.destination
-        return [_host(end) for end in ends if end in stores or end.startswith("/job:ps/")]
-
+def run_page(
+    explanation: Explanation, name: str, settings: Mapping[str, str], sweep_page: str | None = None
+) -> str:
+    """`sweep_page` is the path from this page to that of its sweep."""
+    study, result = explanation.study, explanation.study.result
+    timed = {"Stock": result.baseline.times, "Optimized": result.optimized.times}
+    steps = {label: times.all_ms for label, times in timed.items() if times}
+    medians = timed | {f"Stock {summary.alone(result)}": result.one_host}
+    loads = study.optimized.loads
+    breakdowns = {"Stock": study.stock.times, "Optimized": study.optimized.times}
     return _template("run.html").render(
         title=name,
         subject=summary.subject(result).removeprefix(name),
+        back=sweep_page,
         verdict=summary.verdict(result),
         outcome=summary.outcome(result.speedup, result.report.changed),
         notes=summary.notes(result),
+        explanation=explanation,
+        study=study,
+        result=result,
+        medians={label: times.median_ms for label, times in medians.items() if times},
+        breakdowns=breakdowns if all(breakdowns.values()) else {},
+        kinds=[k for k in Kind if any(each and each.step[k] for each in breakdowns.values())],
         comparison=summary.comparison(result),
-        steps=charts.step_times(before.all_ms, after.all_ms) if before and after else None,
-        traffic=bars(_traffic(routes)),
-        load=bars(_traffic(ps_ends) | {"Bytes stored": _stored}),
-        counted=result.optimized.counted,
+        histogram=charts.histogram(steps) if steps else None,
+        ps_tasks=sorted(loads, key=lambda task: -loads[task].bytes),
+        routes=_routes(result),
         passes=[_pass_row(done) for done in result.report.passes],
-        left=_transfers_left(result),
-        left_total=len(result.optimized.transfers),
-        traced=result.optimized.trace is not None,
+        left=_transfers_left(study),
         settings={**summary.tags(result), **settings},
     )
 
 
 def sweep_page(ranking: Ranking, name: str, best_yaml: str | None) -> str:
-    from graphopt.tracking import charts
-
     plots = {}
     if leader := ranking.leader:
-        shown = [p for p in ranking.points if p.metrics and bool(p.speedup) == ranking.timed]
+        shown = [p for p in ranking.ranked if bool(p.speedup) == ranking.timed]
         for key in leader.values:
             points = [point for point in shown if key in point.values]
             plots[key] = charts.against_key(points, key, leader)
     return _template("sweep.html").render(
         title=name,
         subject=f"{len(ranking.points)} point{'s' * (len(ranking.points) != 1)}",
+        back=None,
         verdict=ranking.verdict(),
         outcome=ranking.outcome,
         notes=ranking.notes(),
         ranking=ranking,
         plots=plots,
         best_yaml=best_yaml,
+    )
+
+
+def unfinished_sweep_page(name: str) -> str:
+    verdict = "This sweep has not ended. Its ranking will replace this page."
+    return _template("base.html").render(
+        title=name, subject="", back=None, verdict=verdict, outcome="even", notes=[]
     )
 
 
@@ -91,41 +91,30 @@ def _template(name: str) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters |= {"size": summary.size, "host": host_name, "count_of": "{:,}".format}
+    environment.globals["most"] = MAX_ROWS
     return environment.get_template(name)
 
 
-def _host(name: str) -> str:
-    """ "ps 0" for "/job:ps/task:0"."""
-    return re.sub(r"/(job|task|device):|/replica:0", " ", name).replace("  ", " ").strip()
-
-
 def _route(transfer: Transfer) -> str:
-    return f"{_host(transfer.source)} → {_host(transfer.destination)}"
+    return f"{host_name(transfer.source)} → {host_name(transfer.destination)}"
 
 
-def _natural(label: str) -> list[str]:
-    return [part.zfill(9) if part.isdigit() else part for part in label.split()]
+def _routes(result: RunResult) -> list[dict[str, Any]]:
+    """The messages and bytes of both steps on each route, busiest first."""
 
-
-def _traffic(
-    labels: Callable[[Transfer], Iterable[str]],
-) -> dict[str, Callable[[Measurement], Counter[str]]]:
-    """How to count messages and bytes, under the labels that each transfer belongs to."""
-
-    def total(side: Measurement, weigh: Callable[[Transfer], int]) -> Counter[str]:
-        totals: Counter[str] = Counter()
+    def totals(side: Measurement) -> tuple[Counter[str], Counter[str]]:
+        sizes: Counter[str] = Counter()
         for transfer in side.transfers:
-            totals.update(dict.fromkeys(labels(transfer), weigh(transfer)))
-        return totals
+            sizes[_route(transfer)] += transfer.bytes
+        return Counter(map(_route, side.transfers)), sizes
 
-    return {
-        "Transfers a step": lambda side: total(side, lambda transfer: 1),
-        "Bytes a step": lambda side: total(side, lambda transfer: transfer.bytes),
-    }
-
-
-def _stored(side: Measurement) -> Counter[str]:
-    return Counter({_host(host): count for host, count in side.stored_bytes.items()})
+    messages, sizes = zip(totals(result.baseline), totals(result.optimized), strict=True)
+    rows: list[dict[str, Any]] = [
+        {"name": name, "transfers": [m[name] for m in messages], "bytes": [s[name] for s in sizes]}
+        for name in messages[0] | messages[1]
+    ]
+    return sorted(rows, key=lambda row: -sum(row["bytes"]))
 
 
 def _pass_row(done: PassReport) -> dict[str, Any]:
@@ -133,7 +122,6 @@ def _pass_row(done: PassReport) -> dict[str, Any]:
         "name": done.name,
         "seconds": done.seconds,
         "made": Counter(rewrite.kind for rewrite in done.rewrites).most_common(),
-        "left": Counter((skip.reason, skip.setting) for skip in done.skipped).most_common(),
         "details": {key: as_text(value) for key, value in flatten(done.details).items()},
     }
 
@@ -145,9 +133,10 @@ def _origin(done: PassReport, rewrite: Rewrite) -> tuple[str, str]:
     return f"{done.name} made it: {rewrite.kind}", f"passes.{done.name}.enabled"
 
 
-def _transfers_left(result: RunResult) -> list[dict[str, str]]:
+def _transfers_left(study: Study) -> list[dict[str, str]]:
     """The largest transfers of the optimized graph, and why each is still there."""
-    skips = result.report.why_left()
+    result = study.result
+    causes = {transfer: cause for cause in study.skipped[::-1] for transfer in cause.transfers}
     made = {
         rewrite.subject.partition(":")[0]: _origin(done, rewrite)
         for done in result.report.passes
@@ -155,11 +144,11 @@ def _transfers_left(result: RunResult) -> list[dict[str, str]]:
     }
     largest = sorted(result.optimized.transfers, key=lambda transfer: -transfer.bytes)
     rows = []
-    for transfer in largest[:MAX_TRANSFERS]:
+    for transfer in largest[:MAX_ROWS]:
         node = transfer.tensor.lstrip("^").partition(":")[0]
         reason, setting = made.get(node, ("no enabled pass dealt with it", "pipeline"))
-        if skip := skips.get(transfer.tensor) or skips.get(node):
-            reason, setting = skip.reason, skip.setting or ""
+        if cause := causes.get(transfer):
+            reason, setting = cause.reason, cause.setting or ""
         rows.append(
             {
                 "tensor": transfer.tensor,

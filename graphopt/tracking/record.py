@@ -4,7 +4,7 @@ import getpass
 import json
 import platform
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
@@ -16,6 +16,7 @@ from graphopt.config.run import RunConfig
 from graphopt.config.schema import redact
 from graphopt.errors import GraphOptError, OutputError
 from graphopt.experiment import summary
+from graphopt.experiment.explain import Explanation
 from graphopt.experiment.result import RunResult
 from graphopt.tracking import pages
 from graphopt.tracking.store import Store
@@ -36,6 +37,7 @@ class Record:
         self.folder = folder
         self.store = store
         self.run_id: str | None = None
+        self.view: str | None = None  # the key of the UI's view of this run's children
         self.problems: list[str] = []
         self.files: list[Path] = []
         self._uploaded = 0
@@ -61,11 +63,19 @@ class Record:
         self.save("config.yaml", config_yaml(config))
         self.log(params=parameters(config), tags={"workload": config.workload.name})
 
-    def save_result(self, result: RunResult, config: RunConfig) -> None:
+    def save_result(
+        self,
+        result: RunResult,
+        explanation: Explanation,
+        config: RunConfig,
+        sweep_page: str | None = None,
+    ) -> None:
         """The smallest files go first, in case the disk is nearly full."""
         metrics, tags = result.metrics(), summary.tags(result)
-        self.save("result.json", json.dumps({"metrics": metrics, "tags": tags}, indent=2))
-        self.save(REPORT, pages.run_page(result, self.name, parameters(config)))
+        advice = [asdict(each) for each in explanation.advice]
+        found = {"metrics": metrics, "tags": tags, "findings": explanation.findings}
+        self.save("result.json", json.dumps(found | {"advice": advice}, indent=2))
+        self.save(REPORT, pages.run_page(explanation, self.name, parameters(config), sweep_page))
         passes = [asdict(done) for done in result.report.passes]
         self.save("passes.json", json.dumps(passes, indent=1))
         self.save(f"optimized{result.optimized_suffix}", result.optimized_graph)
@@ -73,7 +83,7 @@ class Record:
             if measured.trace:
                 self.save(f"trace_{side}.json", measured.trace)
         self.log(metrics=metrics, tags=tags)
-        self.describe(summary.verdict(result))
+        self.describe(summary.verdict(result), *explanation.findings)
 
     def save(self, name: str, content: str | bytes) -> None:
         path = self.folder / name
@@ -100,10 +110,17 @@ class Record:
         """Takes `params`, `metrics` and `tags`."""
         self.tell_store(lambda store, run_id: store.log(run_id, **values))
 
-    def describe(self, text: str) -> None:
+    def describe(self, *paragraphs: str) -> None:
         """Sets the run's description in the UI, as a code block so that nothing in it is markup."""
-        block = textwrap.indent(textwrap.fill(text, 100), "    ")
+        block = textwrap.indent("\n".join(textwrap.fill(each, 100) for each in paragraphs), "    ")
         self.log(tags={"mlflow.note.content": block})
+
+    def save_view(self, metrics: Sequence[str], ascending: bool) -> None:
+        def save(store: Store, run_id: str) -> None:
+            store.save_view(run_id, self.name, metrics, ascending)
+            self.view = run_id
+
+        self.tell_store(save)
 
     def tell_store(self, action: Callable[[Store, str], None]) -> None:
         if self.store and self.run_id:

@@ -1,15 +1,17 @@
 """The MLflow store. Every call to it ends within a time limit, or raises OutputError."""
 
+import json
 import os
 import re
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from graphopt.cluster.health import in_background
 from graphopt.config.run import TrackingConfig
@@ -86,7 +88,12 @@ class Store:
         """Sends a file, or a folder and all in it."""
         files = [file for file in (path, *path.rglob("*")) if file.is_file()]
         extra_s = sum(file.stat().st_size for file in files) / _SLOWEST_UPLOAD
-        self._call(lambda client: client.log_artifact(run_id, str(path)), extra_s)
+        root = self._call(lambda client: str(client.get_run(run_id).info.artifact_uri))
+        try:
+            target = f"MLflow's artifact store {redact(root)}"
+            self._call(lambda client: client.log_artifact(run_id, str(path)), extra_s, target)
+        except OutputError as error:
+            raise OutputError(f"{error}\n{self._artifact_hint(root, error.__cause__)}") from error
 
     def end(self, run_id: str, status: str) -> None:
         self._call(lambda client: client.set_terminated(run_id, status))
@@ -97,20 +104,61 @@ class Store:
         for run in self._call(lambda client: client.search_runs([self.experiment_id], query)):
             self.end(run.info.run_id, "KILLED")
 
-    def where(self) -> str:
-        """How to see the experiment's runs."""
+    def save_view(self, parent_id: str, name: str, metrics: Sequence[str], ascending: bool) -> None:
+        """Saves a view for the UI: a sweep's points and their `metrics`, sorted by the first."""
+        columns = [f"metrics.`{metric}`" for metric in metrics]
+        state = {
+            "searchFilter": f"tags.mlflow.parentRunId = '{parent_id}'",
+            "orderByKey": columns[0],
+            "orderByAsc": ascending,
+            "selectedColumns": columns,
+        }
+        view = {"name": name, "createdAt": int(time.time() * 1000), "state": json.dumps(state)}
+        key, value = f"mlflow.sharedViewState.{parent_id}", json.dumps(view)
+        self._call(lambda client: client.set_experiment_tag(self.experiment_id, key, value))
+
+    def where(self, view: str | None = None) -> str:
+        """How to see the experiment's runs, or the view that was saved for the sweep `view`."""
         # Without this query the UI opens on its pages for language models, which are empty.
         page = f"/#/experiments/{self.experiment_id}/runs?workflowType=machine_learning"
-        if self.uri.startswith("http"):
+        if view:
+            page += f"&viewStateShareKey={view}"
+        if self._is_server:
             return re.sub(r"://[^/]*@", "://", self.uri).rstrip("/") + page
         command = "mlflow ui"
         if _sqlite_path(self.uri) != _sqlite_path(DEFAULT_URI):
             command += f" --backend-store-uri {shlex.quote(redact(self.uri))}"
         return f"run `{command}`, then open http://127.0.0.1:5000{page}"
 
-    def _call[T](self, action: Callable[[MlflowClient], T], extra_s: float = 0) -> T:
+    @property
+    def _is_server(self) -> bool:
+        return urlsplit(self.uri).scheme in ("http", "https")
+
+    def _artifact_hint(self, root: str, error: BaseException | None) -> str:
+        """An experiment keeps the artifact root that it was made with, wherever that is."""
+        scheme = urlsplit(root).scheme
+        another = "set tracking.experiment to a new name"
+        if isinstance(error, ModuleNotFoundError):
+            return f"Install the package that MLflow needs for {scheme}:// here, or {another}."
+        if scheme == "mlflow-artifacts" and self._is_server:
+            return "The server writes these files: see its log, and its --artifacts-destination."
+        if scheme == "mlflow-artifacts":
+            return (
+                "The experiment was made through an MLflow server, which keeps its files. "
+                f"Set tracking.uri to that server, or {another}."
+            )
+        if self._is_server:
+            return (
+                "The server leaves it to this machine to write there. Give it access, or start "
+                f"the server with --serve-artifacts and no --default-artifact-root, and {another}."
+            )
+        return f"Give this machine access to it, or {another}."
+
+    def _call[T](
+        self, action: Callable[[MlflowClient], T], extra_s: float = 0, target: str | None = None
+    ) -> T:
         """Runs `action` in a thread that can be given up on: database drivers have no timeout."""
-        name = f"the MLflow store {redact(self.uri)}"
+        name = target or f"the MLflow store {redact(self.uri)}"
         silent = OutputError(f"{name} did not answer in {self.timeout_s:g} s (cluster.timeout_s)")
         if self._hung:  # waiting once is enough
             raise silent
@@ -127,7 +175,7 @@ class Store:
 
         outcome = in_background(work)
         # A local file does not hang, but making it can outlast a short timeout.
-        if not wait([outcome], None if path else self.timeout_s + extra_s).done:
+        if not wait([outcome], None if path and not target else self.timeout_s + extra_s).done:
             self._hung = True
             raise silent
         if error := outcome.exception():
@@ -182,5 +230,5 @@ def _root_cause(error: BaseException) -> str:
     while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
         error = cause
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error).strip() or type(error).__name__

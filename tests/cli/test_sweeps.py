@@ -41,6 +41,12 @@ def test_a_sweep_ranks_its_points_and_keeps_the_winner(command):
     assert "report.html" in command.artifacts(points["max_bytes=65536"])
     assert done.out.count("1 (tie)") == 2
     assert "invalid: " in done.out
+    assert parent.data.tags["mlflow.note.content"].count("tie between") == 1
+    assert points["max_bytes=65536"].data.tags["tied_for_best"] == "true"
+    page = command.file("multirun/*/*/report.html").read_text()
+    assert '<a href="2/report.html">#2 max_bytes=65536</a>' in page
+    assert '<a href="winner/report.html">' in page
+    assert '<a href="../report.html">' in command.file("multirun/*/*/2/report.html").read_text()
 
     fresh = json.loads(command.file("multirun/*/*/winner/result.json").read_text())["metrics"]
     leader = points[parent.data.tags["best"]]
