@@ -17,7 +17,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from graphopt import tf_private
 from graphopt.errors import GraphError
-from graphopt.graph import ops
+from graphopt.graph import opaque, ops
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.protos import Shape, shape_from_proto
@@ -120,7 +120,9 @@ class Shapes:
         _drop_hints(proto)
         if self._operations:
             proto.input[:] = [self._source(graph_def, t, stand_ins) for t in node.inputs]
-        if node.op in ops.VARIABLES and self._is_reshaped(node):
+        if ops.op_def(node.op) is None and node.op not in graph.library:
+            opaque.make_stand_in(proto, node.dtypes)
+        elif node.op in ops.VARIABLES and self._is_reshaped(node):
             proto.attr["shape"].shape.CopyFrom(tf.TensorShape(None).as_proto())
         elif node.op == "Const" and graph.is_fed(node):  # its value says nothing of other shapes
             proto.op = "Placeholder"

@@ -43,12 +43,14 @@ def optimize_graph(
     feeds: Sequence[Any] = (),
     overrides: Sequence[str] = (),
     config: Source = None,
+    keep: Sequence[Any] = (),
 ) -> Optimized:
     """Rewrites a copy of a tf.Graph, GraphDef or MetaGraphDef so that its step runs faster.
 
     `fetches` are the ops and tensors that you run, or their names. `feeds` are the tensors other
     than placeholders that you may feed. `overrides` are words as on the command line, and apply on
-    top of `config`, a YAML file or a dict.
+    top of `config`, a YAML file or a dict. `keep` are ops that you run apart from the step, such
+    as a GraphDef's initialisers: they go on working, but are neither sped up nor estimated.
     """
     graph_def, meta = _protos(graph)
     if is_disabled(config):
@@ -58,7 +60,8 @@ def optimize_graph(
         editable = Graph(graph_def)
         if not (fetch_names := _names(fetches)):
             raise GraphError("fetches is empty: name the ops or tensors that a step runs")
-        for role, names in {"fetches": fetch_names, "feeds": _names(feeds)}.items():
+        roles = {"fetches": fetch_names, "feeds": _names(feeds), "keep": _names(keep)}
+        for role, names in roles.items():
             try:
                 editable.declare(**{role: names})
             except GraphError as error:

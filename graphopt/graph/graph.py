@@ -10,7 +10,7 @@ import networkx as nx
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphopt.errors import GraphError
-from graphopt.graph import ops
+from graphopt.graph import opaque
 from graphopt.graph.devices import Device
 from graphopt.graph.library import Library
 from graphopt.graph.node import Arg, Node, Tensor
@@ -77,16 +77,15 @@ class Graph:
 
     def _load(self, protos: list[Any]) -> None:
         functions = {f.signature.name: f.signature for f in self.shell.library.function}
+        unknown = opaque.output_types(self.shell)
         for proto in protos:
             node = Node(proto)
             if self._nodes.setdefault(node.name, node) is not node:
                 raise GraphError(f"two nodes are named {node.name!r}")
             if node.op in functions:
                 node.resolve_dtypes(Arg.all_of(functions[node.op].output_arg))
-            elif ops.op_def(node.op) is None:
-                raise GraphError(
-                    f"node {node.name!r} uses the op {node.op!r}, which this TensorFlow lacks"
-                )
+            elif node.name in unknown:
+                node.assume_dtypes(unknown[node.name])
         for node in self:
             try:
                 self._resolve(node)
@@ -167,10 +166,15 @@ class Graph:
 
     # Declaring how the graph is used
 
-    def declare(self, fetches: Iterable[str] = (), feeds: Iterable[str] = ()) -> None:
+    def declare(
+        self, fetches: Iterable[str] = (), feeds: Iterable[str] = (), keep: Iterable[str] = ()
+    ) -> None:
         for name in fetches:
             node = self.tensor(name).node if ":" in name else self.node(name)
             self.fetches[node] = self.roots[node] = self.pinned[node] = None
+        for name in keep:
+            node = self.node(name.partition(":")[0])
+            self.roots[node] = self.pinned[node] = None
         for name in feeds:
             tensor = self.tensor(name)
             self.feeds[tensor] = self.pinned[tensor.node] = None

@@ -51,8 +51,8 @@ class Node:
     def handles(self) -> list[Tensor]:
         """The resources and refs that it works on in place, and so runs beside."""
         found = [tensor for tensor in self.inputs if tensor.is_handle]
-        if any(tensor.is_ref for tensor in found):  # other arguments get a ref's value
-            args = input_args(self.op)
+        # Other arguments get a ref's value. An unknown op may write to any ref that it takes.
+        if any(tensor.is_ref for tensor in found) and (args := input_args(self.op)):
             refs = [t for t, arg in zip(self.inputs, args, strict=False) if arg.is_ref]
             return [tensor for tensor in found if tensor in refs or not tensor.is_ref]
         return found
@@ -80,6 +80,10 @@ class Node:
             count = self._required(arg.number_attr).i if arg.number_attr else 1
             dtypes += [dtype + _REF_OFFSET * arg.is_ref] * count
         self._dtypes = tuple(dtypes)
+
+    def assume_dtypes(self, dtypes: tuple[int, ...]) -> None:
+        """For an op that this TensorFlow does not know."""
+        self._dtypes = dtypes
 
     def _required(self, name: str) -> Any:
         value = self.attr(name)

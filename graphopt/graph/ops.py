@@ -2,9 +2,13 @@
 
 import functools
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+
+from graphopt.errors import ConfigError
 
 ENTER = frozenset({"Enter", "RefEnter"})
 EXIT = frozenset({"Exit", "RefExit"})
@@ -57,6 +61,17 @@ def op_def(op: str) -> Any:
         return _registered(op)
     except RuntimeError, tf.errors.NotFoundError:
         return None
+
+
+def load_libraries(paths: Iterable[str]) -> None:
+    """Registers the custom ops of these shared libraries in this process."""
+    for path in paths:
+        try:
+            tf.load_op_library(str(Path(path).expanduser().absolute()))
+        except tf.errors.OpError as error:
+            raise ConfigError(f"cluster.op_libraries: {error.message}") from None
+        for answers in (is_pure, has_effect, takes_seeds, may_block):
+            answers.cache_clear()
 
 
 @functools.cache

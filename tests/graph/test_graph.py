@@ -40,7 +40,6 @@ def test_a_chain_of_100_000_nodes():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda g: setattr(g.node[1], "op", "NoSuchOp"), "'NoSuchOp', which this TensorFlow lacks"),
         (lambda g: g.node[1].input.append("^lost"), "no node named 'lost'"),
         (lambda g: g.node[0].input.append("^y"), "cycle"),
         (lambda g: setattr(g.node[0], "name", "y"), "two nodes"),
