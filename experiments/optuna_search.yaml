@@ -1,4 +1,5 @@
-# An Optuna search of the packing thresholds and table merging. Needs the `optuna` extra.
+# An Optuna search of the packing thresholds and pooling on the ps tasks. Needs the `optuna` extra.
+# Every workload takes these settings, since none of them replaces a variable.
 defaults:
   - override /hydra/sweeper: optuna
 
@@ -15,4 +16,4 @@ hydra:
       passes.fuse_transfers.max_bytes: tag(log, int(interval(1024, 8388608)))
       passes.fuse_transfers.bucket_bytes: tag(log, int(interval(65536, 67108864)))
       passes.fuse_transfers.min_tensors: range(2, 8)
-      passes.fuse_and_shard.merge_tables: false,true
+      passes.push_down.enabled: false,true

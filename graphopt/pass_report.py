@@ -51,7 +51,10 @@ class Transfer:
 
 @dataclass(frozen=True)
 class GraphStats:
-    """Estimates from the graph alone, before Grappler. Only a run gives the real traffic."""
+    """Estimates from the graph alone. Only a run gives the real traffic.
+
+    The transfers' bytes serve to order choices. They depend on the batch, and are never shown.
+    """
 
     nodes: int
     control_edges: int  # those between hosts

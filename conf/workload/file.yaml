@@ -1,6 +1,6 @@
 # A graph that your own job wrote. See docs/models.md.
 name: file
-path: null        # a GraphDef or MetaGraphDef, binary or text: .pb, .pbtxt or .meta; or a SavedModel
+path: null        # a .pb, .pbtxt, .meta or event file; a model folder or checkpoint; a SavedModel
 fetches: []       # what one step runs; empty finds the train op
 signatures: []    # those of a SavedModel that a step runs; empty takes serving_default
 init: null        # ops that initialise the graph, in order; null finds them

@@ -38,6 +38,10 @@ class PointJob:
 
     def __call__(self, composed: DictConfig) -> float:
         """Returns the score for a search to maximise. A failure is recorded, never raised."""
+        with work.starting_folder():
+            return self._score(composed)
+
+    def _score(self, composed: DictConfig) -> float:
         hydra = HydraConfig.get()
         words = self.space.varied(hydra.overrides.task)
         values = readable(words)

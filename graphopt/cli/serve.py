@@ -43,7 +43,9 @@ def _serve(chosen: str | None, settings: Sequence[str]) -> None:
     task = _choose(cluster, chosen, own)
 
     from graphopt.cluster.server import gpus_present, start_server
+    from graphopt.graph.ops import load_libraries
 
+    load_libraries(config.cluster.op_libraries)
     gpus = gpus_present() if config.cluster.gpus is None else config.cluster.gpus
     host, _ = split_address(cluster.address(task))
     loopback = host in ("localhost", "127.0.0.1", "::1")

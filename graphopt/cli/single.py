@@ -16,7 +16,8 @@ def run_single(composer: Composer, config: RunConfig) -> None:
 
     def job(_: object) -> Exception | None:
         try:
-            _run(config, store)
+            with work.starting_folder():
+                _run(config, store)
         except Exception as error:  # raised through Hydra, it would print every override
             return error
         return None

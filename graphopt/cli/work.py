@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -74,6 +74,11 @@ def measure(config: RunConfig, record: Record, progress: Progress, write: bool =
     except UnwrittenOutput as error:
         record.problems.append(str(error))
         return error.result
+
+
+def starting_folder() -> AbstractContextManager[None]:
+    """`hydra.job.chdir=true` moves away from it, but the settings' paths are relative to it."""
+    return chdir(HydraConfig.get().runtime.cwd)
 
 
 def job_folder() -> Path:

@@ -1,9 +1,10 @@
 """A cluster of real gRPC tasks on this machine, which no other host can reach."""
 
 import contextlib
+import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
 from typing import Any, Self
 
@@ -33,11 +34,17 @@ class LocalCluster(Cluster):
     """
 
     def __init__(
-        self, jobs: Mapping[str, int], gpus: int = 0, streams: int = 1, timeout_s: float = 120
+        self,
+        jobs: Mapping[str, int],
+        gpus: int = 0,
+        streams: int = 1,
+        timeout_s: float = 120,
+        op_libraries: Sequence[str] = (),
     ) -> None:
         super().__init__({job: [] for job in jobs})
         self._jobs, self._gpus, self._streams = dict(jobs), gpus, streams
         self._timeout_s = timeout_s
+        self._op_libraries = [os.path.abspath(os.path.expanduser(each)) for each in op_libraries]
         self._processes: dict[Task, Child] = {}
         self._ports = contextlib.ExitStack()
 
@@ -62,7 +69,9 @@ class LocalCluster(Cluster):
         """Starts tasks, or starts them again after `kill`, and waits until they serve."""
         for task in tasks:
             self._processes[task] = Child(silent=True)
-            self._processes[task].send(_serve, Cluster(self.spec), task, self._gpus, self._streams)
+            self._processes[task].send(
+                _serve, Cluster(self.spec), task, self._gpus, self._streams, self._op_libraries
+            )
         deadline = time.monotonic() + self._timeout_s
         for task in tasks:
             try:
@@ -80,7 +89,9 @@ class LocalCluster(Cluster):
         return self._processes[task].pid
 
 
-def _serve(cluster: Cluster, task: Task, gpus: int, streams: int) -> None:
+def _serve(cluster: Cluster, task: Task, gpus: int, streams: int, op_libraries: list[str]) -> None:
     from graphopt.cluster.server import start_server
+    from graphopt.graph.ops import load_libraries
 
+    load_libraries(op_libraries)
     _servers.append(start_server(cluster, task, gpus, streams, loopback=True))

@@ -73,12 +73,14 @@ def _from_slurm(config: ClusterConfig) -> tuple[Cluster, Task]:
         if not variables[name]:
             raise ConfigError(f"cluster.spec=slurm needs a Slurm job: {stand_in} is not set")
     try:
-        workers = int(variables["SLURM_STEP_NUM_TASKS"]) - config.ps
+        workers = int(variables["SLURM_STEP_NUM_TASKS"]) - config.ps_tasks
         if workers < 1:
-            raise ConfigError(f"cluster.ps={config.ps} leaves none of Slurm's tasks for a worker")
+            raise ConfigError(
+                f"cluster.ps={config.ps_tasks} leaves none of Slurm's tasks for a worker"
+            )
         with mock.patch.dict(os.environ, variables):
             resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-                {"ps": config.ps, "worker": workers},
+                {"ps": config.ps_tasks, "worker": workers},
                 port_base=config.port,
                 # It lists only the tasks that it can give a GPU to, but need not hand them out.
                 gpus_per_node=MAX_TASKS,

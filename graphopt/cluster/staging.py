@@ -1,55 +1,32 @@
 """Readies a graph for a benchmark. Both graphs get the same treatment, and no output shows it."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphopt.cluster.devices import all_nodes, move_nodes, task_of
 from graphopt.cluster.tasks import Task
 from graphopt.errors import WorkloadError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
-from graphopt.graph.protos import copy_of, node_name, references
+from graphopt.graph.protos import copy_of, references
+from graphopt.graph.reach import file_writer, nodes_run
 
-_WRITES_FILES = {
-    "Save",
-    "SaveV2",
-    "SaveSlices",
-    "MergeV2Checkpoints",
-    "WriteFile",
-    "SaveDataset",
-    "SaveDatasetV2",
-    "DatasetToTFRecord",
-    "ExperimentalDatasetToTFRecord",
-    "SnapshotDataset",
-    "SnapshotDatasetV2",
-    "DistributedSave",
-    "CreateSummaryFileWriter",
-    "CreateSummaryDbWriter",
-}
-_CACHES = {"CacheDataset", "CacheDatasetV2"}  # they write files if given a name
 _LOOPS = ops.ENTER | ops.LOOPS
 
 
-def refuse_file_writes(graph_def: Any, fetches: Sequence[str]) -> None:
+def refuse_file_writes(graph_def: Any, fetches: Sequence[str], fed: Sequence[str]) -> None:
     """A benchmark's state must never reach the user's checkpoints or logs."""
-    nodes = list(_nodes_run(graph_def, fetches))
-    blank = {node.name for node in nodes if _is_empty_string(node)}
-    blank -= {node.name for node in nodes if not _is_empty_string(node)}  # in another function
-    for node in nodes:
-        caches = node.op in _CACHES and node_name(node.input[1]) not in blank
-        if caches or node.op in _WRITES_FILES:
-            raise WorkloadError(
-                f"the step or its set-up would run {node.name} ({node.op}), which writes files. "
-                "Leave it out of the fetches, or use mode=optimize"
-            )
+    if node := file_writer(graph_def, fetches, fed):
+        raise WorkloadError(
+            f"the step or its set-up would run {node.name} ({node.op}), which writes files. "
+            "Leave it out of the fetches, or use mode=optimize"
+        )
 
 
 def has_private_state(graph_def: Any, fetches: Sequence[str], worker: Task) -> bool:
     """Whether a worker's copy of the step may use more state than other tasks' variables."""
-    for node in _nodes_run(graph_def, fetches):
+    for node in nodes_run(graph_def, fetches):
         definition = ops.op_def(node.op)
         holds_state = not node.input and (definition is None or definition.is_stateful)
         if node.op in ops.VARIABLES:
@@ -62,7 +39,7 @@ def has_private_state(graph_def: Any, fetches: Sequence[str], worker: Task) -> b
 
 def may_draw_out_of_order(graph_def: Any, fetches: Sequence[str]) -> bool:
     """A loop's iterations overlap, and then race for the numbers of a random op, seeded or not."""
-    kinds = {node.op for node in _nodes_run(graph_def, fetches)}
+    kinds = {node.op for node in nodes_run(graph_def, fetches)}
     return bool(kinds & _LOOPS) and any(map(ops.takes_seeds, kinds))
 
 
@@ -130,29 +107,3 @@ def _rename_functions(graph_def: Any, suffix: str) -> None:
         for called in references(node):
             if called.name in names:
                 called.name += suffix
-
-
-def _nodes_run(graph_def: Any, fetches: Sequence[str]) -> Iterator[Any]:
-    """The ancestors of `fetches`, and the bodies of the functions that they call."""
-    nodes = {node.name: node for node in graph_def.node}
-    bodies = {function.signature.name: function for function in graph_def.library.function}
-    names = [node_name(fetch) for fetch in fetches]
-    calls: list[str] = []
-    while names or calls:
-        if names and (node := nodes.pop(names.pop(), None)):
-            names += map(node_name, node.input)
-            reached = [node]
-        elif calls and (body := bodies.pop(calls.pop(), None)):
-            reached = body.node_def
-        else:
-            continue
-        for node in reached:
-            calls += [node.op, *(called.name for called in references(node))]
-            yield node
-
-
-def _is_empty_string(node: Any) -> bool:
-    if node.op != "Const":
-        return False
-    value = node.attr["value"].tensor
-    return value.dtype == DT_STRING and not any(value.string_val) and not value.tensor_content

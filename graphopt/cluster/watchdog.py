@@ -21,6 +21,12 @@ _CLOSE_S = 10.0
 _CLOSE_AFTER_INTERRUPT_S = 3.0
 _CLOSE_AFTER_FAULT_S = 0.5
 
+_INPUT_OP = re.compile(r"IteratorGetNext|MakeIterator|OneShotIterator|ReaderRead|End of sequence")
+_OWN_BATCHES = (
+    ". That is the input pipeline, which must repeat and run on the cluster's tasks; a graph can "
+    "be given its iterator's outputs in workload.batches instead"
+)
+
 
 class Watchdog:
     """TensorFlow's calls ignore Ctrl-C and can outlast their own timeouts, so they run in threads.
@@ -102,7 +108,8 @@ class Watchdog:
         lost = isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError)
         ailing = ailments(self.cluster, self.tasks)
         if not (ailing or late or lost):
-            return WorkloadError(f"{what} failed: {_gist(error)}")
+            hint = _OWN_BATCHES if _INPUT_OP.search(error.message) else ""
+            return WorkloadError(f"{what} failed: {_gist(error)}{hint}")
         self._close_s = _CLOSE_AFTER_FAULT_S
         if ailing := ailing or self._ask_client():
             return ClusterError(f"{what} failed: {blame(self.cluster, ailing)}")

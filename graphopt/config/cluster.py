@@ -26,17 +26,23 @@ class ClusterConfig(WorkerConfig):
     """The keys are explained in `conf/cluster/`."""
 
     kind: str = "local"
-    ps: int = 2
+    ps: int | None = None
     workers: int = 1
     timeout_s: float = 120.0
     spec: Any = None
     port: int = 2222
     labels: dict[str, str] = field(default_factory=dict)
+    op_libraries: list[str] = field(default_factory=list)
+
+    @property
+    def ps_tasks(self) -> int:
+        """For a model that is built for the run. A file stays on one host unless `ps` is given."""
+        return 2 if self.ps is None else self.ps
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("cluster.kind", self.kind, ["local", "remote"])
-        within("cluster.ps", self.ps, 1, MAX_TASKS)
+        within("cluster.ps", self.ps_tasks, 1, MAX_TASKS)
         within("cluster.workers", self.workers, 1, MAX_TASKS)
         within("cluster.timeout_s", self.timeout_s, 1, 86400)
         within("cluster.port", self.port, 1, 65535)

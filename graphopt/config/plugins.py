@@ -1,18 +1,22 @@
 """Imports the user's own code: plugins, which register passes, and model factories."""
 
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Iterable
 from importlib import import_module, metadata
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from textwrap import shorten
 from types import ModuleType
 
 from graphopt.errors import ConfigError
 
 ENTRY_POINTS = "graphopt.passes"
-_LIBRARIES = (sys.prefix, sys.base_prefix, "<", str(Path(__file__).parents[1]))
+_LIBRARIES = (sys.prefix, sys.base_prefix, "<", f"{Path(__file__).parents[1]}/")
+# A frame of a stack that is quoted in a message, with its line of code.
+_QUOTED_FRAME = re.compile(r'^ *File "(.+)", line (\d+).*(\n {5,}\S.*)*', re.MULTILINE)
 _loaded: set[str] = set()
 
 
@@ -56,9 +60,20 @@ def import_source(source: str, role: str) -> ModuleType:
 
 
 def failure(error: BaseException) -> str:
-    """Words such as "failed at mine.py:3: KeyError: 'x'", with the last line of the user's own."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-    cause = str(error).strip().partition("\n")[0]
-    return f"failed{where}: {type(error).__name__}: {cause}"
+    """Words such as "failed at mine.py:3: KeyError: 'x'", with the last line of the user's own.
+
+    AutoGraph moves the line and the cause into the message, and Keras adds the call's arguments.
+    """
+    cause = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received by")[0]
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    kind = f"{type(error).__name__}: "
+    if quoted := list(_QUOTED_FRAME.finditer(cause)):
+        frames += [(frame[1], int(frame[2])) for frame in quoted]
+        cause = cause[quoted[-1].end() :].strip()
+        kind = "" if re.match(r"\w+: ", cause) else kind
+    own = [f" at {file}:{line}" for file, line in frames if not _is_library(file)]
+    return f"failed{own[-1] if own else ''}: {kind}{shorten(cause, 400, placeholder='...')}"
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "__autograph_generated" in file

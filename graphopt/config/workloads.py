@@ -83,7 +83,8 @@ class FileConfig(WorkloadConfig):
         super().__post_init__()
         if not self.path:
             raise ConfigError(
-                "workload=file needs workload.path=<a .pb, .pbtxt or .meta file, or a SavedModel>"
+                "workload=file needs workload.path=<a .pb, .pbtxt, .meta or event file, a model "
+                "folder, a checkpoint or a SavedModel>"
             )
 
 

@@ -23,7 +23,7 @@ from graphopt.errors import ConfigError
 from graphopt.experiment.result import Measurement, RunResult, StoredVariable
 from graphopt.experiment.trial import Contestants, check_room_for_one_host, digest, memory_bytes
 from graphopt.formats.saved_model import SavedModelFolder, has_objects
-from graphopt.graph.protos import copy_of
+from graphopt.graph.opaque import importable
 from graphopt.graph.streams import streams_in
 from graphopt.pass_report import GraphStats
 from graphopt.workloads import Workload
@@ -39,8 +39,9 @@ class GraphTrial:
         self._workload, self._config = workload, config
         if isinstance(workload.form, SavedModelFolder):
             refuse_new_layouts(config, "the SavedModel")
-        self._kept = [*workload.fetches, *workload.setup_ops]
-        self._result = optimize_graph(workload.graph, self._kept, workload.feeds, config=config)
+        self._result = optimize_graph(
+            workload.graph, workload.fetches, workload.feeds, config=config, keep=workload.setup_ops
+        )
         self._proto = self._result.meta_graph_def or self._result.graph_def
         self._batches: Sequence[Tensors] = ()
 
@@ -58,12 +59,14 @@ class GraphTrial:
             baseline=_estimate(workload.graph_def, report.before, {}),
             optimized=_estimate(self._result.graph_def, report.after, report.layouts),
             synthetic_feeds=workload.synthetic,
+            remarks=workload.remarks,
         )
 
     def needs(self) -> Needs:
         stock, optimized = self._workload.graph_def, self._result.graph_def
         for graph_def in (stock, optimized):
-            staging.refuse_file_writes(graph_def, self._kept)
+            staging.refuse_file_writes(graph_def, self._workload.fetches, self._workload.feeds)
+            staging.refuse_file_writes(graph_def, self._workload.setup_ops, ())
         needs = devices.needs_of(
             stock, optimized, self._config.cluster, self._result.streams_per_gpu
         )
@@ -73,8 +76,8 @@ class GraphTrial:
         return needs
 
     def stage(self, needs: Needs, watchdog: Watchdog) -> Contestants:
-        stock = copy_of(self._workload.graph_def)
-        optimized = copy_of(self._result.graph_def)
+        stock = importable(self._workload.graph_def)
+        optimized = importable(self._result.graph_def)
         logical_gpus = devices.gpus_named(optimized)
         if streams_in(stock) == 1:
             devices.spread_gpus(stock, needs.streams)

@@ -26,10 +26,13 @@ _MORE_TRACES, _TRACING_S = 4, 1.5  # for each graph, at most
 
 def target_of(config: RunConfig, remote: Cluster | None) -> Target:
     return Target(
-        ps=remote.shape.get("ps", 1) if remote else config.cluster.ps,
+        ps=remote.shape.get("ps", 1) if remote else config.cluster.ps_tasks,
         gpus=config.cluster.gpus or 0,
         streams=config.passes.assign_streams.num_streams,
         runs=config.mode == "benchmark",
+        deal=config.cluster.ps,
+        remote=config.cluster.kind == "remote",
+        op_libraries=tuple(config.cluster.op_libraries),
     )
 
 

@@ -145,6 +145,7 @@ class RunResult:
     synthetic_feeds: bool = False
     emulated_gpus: bool = False  # CPU devices stood in for GPUs, so times are not GPU times
     estimated_bytes: bool = False  # the transfers were counted, but their sizes come from shapes
+    remarks: tuple[str, ...] = ()  # on how the workload was read
     output: str | None = None  # where the optimized graph was written
 
     @property
@@ -163,7 +164,8 @@ class RunResult:
             found[f"{name}/nodes"] = side.nodes
             found[f"{name}/control_edges"] = side.control_edges
             found[f"{name}/transfers"] = len(side.transfers)
-            found[f"{name}/bytes"] = side.bytes
+            if self.has_bytes:
+                found[f"{name}/bytes"] = side.bytes
             if side.times:
                 found |= side.times.metrics(name)
             if self.mirrored:

@@ -102,10 +102,12 @@ class Runner:
         return self.workload
 
     def _local_cluster(self, needs: Needs, config: ClusterConfig) -> Cluster:
-        key = (needs.jobs, needs.gpus, needs.streams)  # a task's devices are set when it starts
+        devices = (needs.jobs, needs.gpus, needs.streams)
+        key = (devices, tuple(config.op_libraries))  # both are set when a task starts
         if self._local is None or self._local[0] != key:
             self._stop_cluster()
-            self._local = key, self._tasks.enter_context(LocalCluster(*key, config.timeout_s))
+            tasks = LocalCluster(*devices, config.timeout_s, config.op_libraries)
+            self._local = key, self._tasks.enter_context(tasks)
         return self._local[1]
 
     def _stop_cluster(self) -> None:

@@ -25,9 +25,10 @@ from graphopt.workloads import StrategyWorkload, load_workload
 def run_on_coordinator(config: RunConfig, progress: Progress) -> RunResult:
     check_settings(config)
     progress("start the cluster", 0, None)
-    jobs = {"ps": config.cluster.ps, "worker": config.cluster.workers}
+    jobs = {"ps": config.cluster.ps_tasks, "worker": config.cluster.workers}
     devices = config.cluster.gpus or 0, config.passes.assign_streams.num_streams
-    with LocalCluster(jobs, *devices, config.cluster.timeout_s) as cluster, Child() as child:
+    tasks = LocalCluster(jobs, *devices, config.cluster.timeout_s, config.cluster.op_libraries)
+    with tasks as cluster, Child() as child:
         return child.call(_coordinate, config, Cluster(cluster.spec), progress=progress)
 
 

@@ -71,11 +71,9 @@ def notes(result: RunResult) -> list[str]:
         found.append("Keep the original: these settings make this step slower on this cluster.")
     if result.emulated_gpus and result.speedup:
         found.append(EMULATED)
-    if result.estimated_bytes:
-        found.append("Transfers were counted, but their bytes are estimates from static shapes.")
     if result.synthetic_feeds and result.cluster:
         found.append("The feeds were synthetic; workload.batches takes real ones.")
-    return found
+    return [*found, *result.remarks]
 
 
 def cluster_shape(result: RunResult) -> str:
@@ -116,7 +114,8 @@ def comparison(result: RunResult) -> list[tuple[str, str, str]]:
     estimated = "" if result.optimized.counted else " (estimated)"
     kind = "Collectives" if result.mirrored else "Transfers"
     add(f"{kind} a step{estimated}", lambda side: f"{len(side.transfers):,}")
-    add(f"Bytes a step{estimated}", lambda side: size(side.bytes))
+    if result.has_bytes:
+        add("Bytes a step", lambda side: size(side.bytes))
     if not result.mirrored:
         add("Control edges between hosts", lambda side: f"{side.control_edges:,}")
     add("Nodes", lambda side: f"{side.nodes:,}")

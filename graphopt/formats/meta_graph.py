@@ -1,7 +1,7 @@
 """A MetaGraphDef around the one graph type: the names it relies on, and its collections."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -62,6 +62,27 @@ def output_names(signature: Any) -> list[str]:
         return [name for part in parts for name in names(part)] if parts else _strings(info)
 
     return [name for key in sorted(signature.outputs) for name in names(signature.outputs[key])]
+
+
+def input_names(signatures: Any, chosen: Sequence[str] = ()) -> dict[str, list[str]]:
+    """The tensors behind each input of the chosen signatures, or of all.
+
+    The parts of a sparse input are named as those of a sparse placeholder are.
+    """
+    found: dict[str, list[str]] = {}
+    for key in chosen or sorted(signatures):
+        for name, info in sorted(signatures[key].inputs.items()):
+            sparse = info.coo_sparse
+            tensors = {
+                name: info.name,
+                f"{name}/indices": sparse.indices_tensor_name,
+                f"{name}/values": sparse.values_tensor_name,
+                f"{name}/shape": sparse.dense_shape_tensor_name,
+            }
+            for alias, tensor in tensors.items():
+                if tensor and tensor not in found.setdefault(alias, []):
+                    found[alias].append(tensor)
+    return found
 
 
 def assets_of(meta: Any) -> list[Any]:

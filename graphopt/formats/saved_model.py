@@ -70,7 +70,7 @@ class SavedModelFolder:
     model: Any
     number: int  # of the MetaGraph
     given: Any  # the MetaGraph as the passes got it
-    undo: Callable[[Any], None]  # takes back, in place, what was done to make `given`
+    undo: Callable[[Any], None] | None  # takes back, in place, what was done to make `given`
 
     def destination(self, output: Path) -> Path:
         try:
@@ -92,7 +92,8 @@ class SavedModelFolder:
         if graph != self.given:
             meta = model.meta_graphs[self.number]
             meta.CopyFrom(graph)
-            self.undo(meta)
+            if self.undo:
+                self.undo(meta)
         if model.ByteSize() > MAX_BYTES:
             raise OutputError(f"{output} would be over 2 GiB, which TensorFlow cannot read back")
         partial = real.with_name(f".{uuid.uuid4().hex}.partial")

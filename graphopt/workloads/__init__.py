@@ -22,6 +22,10 @@ _LOADERS = {
 
 def load_workload(config: WorkloadConfig, target: Target) -> Workload | StrategyWorkload:
     """Builds or reads the workload. Needs no cluster, and raises the user's mistakes now."""
+    if target.op_libraries:
+        from graphopt.graph.ops import load_libraries
+
+        load_libraries(target.op_libraries)
     loader = import_module(f"{__name__}.{_LOADERS[config.name]}")
     workload: Workload | StrategyWorkload = loader.load(config, target)
     return workload

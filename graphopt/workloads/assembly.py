@@ -1,6 +1,5 @@
 """Works out how to start and feed a graph, and refuses one that could only hang or fail."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +7,18 @@ from typing import Any
 
 from graphopt.config.workloads import WorkloadConfig
 from graphopt.errors import WorkloadError
+from graphopt.formats.meta_graph import input_names
 from graphopt.graph.ops import VARIABLES
 from graphopt.workloads import discovery
 from graphopt.workloads.batches import read_batches
 from graphopt.workloads.checkpoints import restore_calls
 from graphopt.workloads.discovery import element, listing, needed_by
+from graphopt.workloads.pipelines import Cut, cut_dead_pipelines
 from graphopt.workloads.synthetic import synthesise
+from graphopt.workloads.waits import check_runs
 from graphopt.workloads.workload import Call, Feed, Form, Target, Workload
 
 _PLACEHOLDERS = {"Placeholder", "PlaceholderV2"}
-_WAITS = re.compile(r"QueueDequeue\w*|(Map|OrderedMap)?Unstage\w*")
-_FILLS = re.compile(r"QueueEnqueue\w*|(Map|OrderedMap)?Stage")
-_CALLS_PYTHON = re.compile(r"(Eager)?PyFunc(Stateless)?")
 
 
 def assemble(
@@ -32,33 +31,53 @@ def assemble(
     batch: Callable[[int], Feed] | None = None,
     synthetic: bool = False,
     setup: tuple[Call, ...] | None = None,
+    signatures: Sequence[str] = (),
+    may_cut: bool = False,
 ) -> Workload:
     """The workload for `proto`, of which `graph` is the `tf.Graph`.
 
     `batch` is the model's own source of feeds, and `synthetic` says that it makes them up.
-    Without `setup`, the graph is searched for its initialisers.
+    Without `setup`, the graph is searched for its initialisers. Batches may use the input names of
+    the `signatures`, or of all if none is named. With `may_cut`, feeds are made up for an input
+    pipeline that cannot run here.
     """
     fetches = tuple(dict.fromkeys(fetches or discovery.find_fetches(graph, proto)))
     step = [element(graph, name, "workload.fetches") for name in fetches]
+    aliases = input_names(getattr(proto, "signature_def", {}), signatures)
     if config.batches:
-        batch, synthetic = read_batches(Path(config.batches).expanduser(), graph), False
+        batch, synthetic = read_batches(Path(config.batches).expanduser(), graph, aliases), False
     feeds = tuple(batch(0)) if batch else ()
     needed = needed_by(step, set(feeds))
-    unfed = [op for op in needed if op.type in _PLACEHOLDERS]
     workload = Workload(config.name, proto, fetches, feeds, (), lambda _: {}, False, form)
     if not target.runs:
-        return workload
+        return replace(workload, remarks=_unknown_ops(needed))
 
+    cut = Cut()
+    if may_cut and batch is None and not target.remote:
+        cut = cut_dead_pipelines(graph, needed)
+        needed = needed_by(step, set(cut.names))
+    unfed = [op.outputs[0] for op in needed if op.type in _PLACEHOLDERS]
     if batch is None:
-        batch, synthetic = synthesise(unfed, config.batch, config.seed), bool(unfed)
+        batch = synthesise([*unfed, *cut.dense], config.batch, config.seed, cut.sparse)
+        synthetic = bool(unfed or cut.names)
     elif unfed:
-        source = config.batches or "the model's batch"
-        raise WorkloadError(f"{source} has no values for {listing(op.name for op in unfed)}")
+        known_as = {name: alias for alias, names in aliases.items() for name in names}
+        missing = listing(known_as.get(tensor.name, tensor.op.name) for tensor in unfed)
+        raise WorkloadError(f"{config.batches or "the model's batch"} has no values for {missing}")
     if setup is None:
         setup = _setup(config, graph, proto, needed, batch(0))
     starting = needed_by(graph.as_graph_element(name) for call in setup for name in call.fetches)
-    _check_runs(needed, starting)
-    return replace(workload, feeds=tuple(batch(0)), setup=setup, batch=batch, synthetic=synthetic)
+    check_runs(needed, starting)
+    feeds, remarks = tuple(batch(0)), tuple(cut.remarks)
+    return replace(
+        workload, feeds=feeds, setup=setup, batch=batch, synthetic=synthetic, remarks=remarks
+    )
+
+
+def _unknown_ops(needed: list[Any]) -> tuple[str, ...]:
+    kinds = listing(dict.fromkeys(filter(None, map(discovery.unknown_op, needed))))
+    remark = f"Ops that this TensorFlow does not know were kept as they are: {kinds}."
+    return (remark,) if kinds else ()
 
 
 def _setup(
@@ -78,7 +97,7 @@ def _setup(
         ops = needed_by(element(graph, name, "workload.init") for name in stage)
         asked = [op for op in ops if op.type in _PLACEHOLDERS]
         given = {t.name: batch[t.name] for op in asked for t in op.outputs if t.name in batch}
-        rest = [op for op in asked if op.outputs[0].name not in given]
+        rest = [op.outputs[0] for op in asked if op.outputs[0].name not in given]
         calls.append(
             Call(tuple(stage), {**synthesise(rest, config.batch, config.seed)(0), **given})
         )
@@ -90,18 +109,3 @@ def _setup(
             f"nothing in the graph initialises {listing(bare)}; set workload.checkpoint"
         )
     return tuple(calls)
-
-
-def _check_runs(needed: list[Any], starting: list[Any]) -> None:
-    filled = any(_FILLS.fullmatch(op.type) for op in (*needed, *starting))
-    for op in needed:
-        if _WAITS.fullmatch(op.type) and not filled:
-            cause = "waits for input that the step does not provide"
-        elif _CALLS_PYTHON.fullmatch(op.type):
-            cause = "calls Python code, which the cluster's tasks do not have"
-        else:
-            continue
-        raise WorkloadError(
-            f"{op.name} ({op.type}) {cause}; give its outputs in workload.batches, "
-            "or only rewrite the graph with mode=optimize"
-        )

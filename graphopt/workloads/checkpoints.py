@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.errors import WorkloadError
+from graphopt.formats.job_folder import latest_checkpoint
 from graphopt.graph.ops import VARIABLES
 from graphopt.workloads.discovery import RESTORE_OPS, element, listing, needed_by
 from graphopt.workloads.workload import Call
@@ -39,10 +40,9 @@ def restore_calls(
 def _prefix(path: Path) -> str:
     """People name a checkpoint by its folder, its prefix or any one of its files."""
     if path.is_dir():
-        latest: str | None = tf.train.latest_checkpoint(str(path))
-        if latest is None:
+        if (latest := latest_checkpoint(path)) is None:
             raise WorkloadError(f"workload.checkpoint: no checkpoint is recorded in {path}")
-        return latest
+        return str(latest)
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
     if not Path(f"{prefix}.index").is_file() and not Path(prefix).is_file():
         raise WorkloadError(f"workload.checkpoint: there is no checkpoint at {path}")

@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphopt.errors import GraphError, WorkloadError
-from graphopt.graph.ops import VARIABLES
-from graphopt.graph.protos import copy_of
+from graphopt.graph import opaque
+from graphopt.graph.ops import VARIABLES, has_effect
 
 RESTORE_OPS = {"Restore", "RestoreSlice", "RestoreV2"}
 _ASSIGN = re.compile(r"Assign(VariableOp)?")
@@ -32,7 +32,7 @@ def listing(names: Iterable[str]) -> str:
 def imported(graph_def: Any, path: Path) -> Any:
     """The tf.Graph of a GraphDef that was read from `path`."""
     graph = tf.Graph()
-    copy = copy_of(graph_def)  # importing fills in default attributes
+    copy = opaque.importable(graph_def)
     try:
         for device in {node.device for node in graph_def.node}:
             tf.DeviceSpec.from_string(device)
@@ -40,21 +40,22 @@ def imported(graph_def: Any, path: Path) -> Any:
             tf.graph_util.import_graph_def(copy, name="")
     except (ValueError, TypeError, KeyError, tf.errors.OpError) as error:
         cause = getattr(error, "message", str(error)).strip().partition("\n")[0]
-        if cause.startswith("Op type not registered"):
-            op = cause.split("'")[1]
-            raise GraphError(
-                f"{path} uses the op {op}, which TensorFlow {tf.__version__} does not have"
-            ) from error
         raise GraphError(f"{path} is truncated or damaged: {cause[:300]}") from error
     return graph
 
 
-def element(graph: Any, name: str, setting: str) -> Any:
+def unknown_op(op: Any) -> str | None:
+    """The op that this one stands in for, where TensorFlow does not know the file's own."""
+    attrs = op.node_def.attr if op.type == "PyFunc" else {}
+    return str(attrs[opaque.MARK].s.decode()) if opaque.MARK in attrs else None
+
+
+def element(graph: Any, name: str, setting: str, other_names: Sequence[str] = ()) -> Any:
     """The op or tensor that the user named in `setting`."""
     try:
         return graph.as_graph_element(name)
     except (KeyError, ValueError) as error:
-        names = [op.name for op in graph.get_operations()]
+        names = [*other_names, *(op.name for op in graph.get_operations())]
         close = difflib.get_close_matches(name.partition(":")[0], names)
         hint = f"; did you mean {listing(close)}?" if close else ""
         raise GraphError(f"{setting}: the graph has no op or tensor {name!r}{hint}") from error
@@ -95,7 +96,7 @@ def find_fetches(graph: Any, proto: Any) -> list[str]:
     users = _users(graph)
     for pattern in _UPDATES:
         updates = [op for op in users if pattern.fullmatch(op.type)]
-        last = [op.name for op in _reach(updates, users.__getitem__) if not users[op]]
+        last = _last_after(updates, users, named)
         if len(last) == 1:
             return last
         if last:
@@ -110,6 +111,32 @@ def find_fetches(graph: Any, proto: Any) -> list[str]:
         "the graph has no train op; set workload.fetches"
         + (f", perhaps from: {listing(ends)}" if ends else "")
     )
+
+
+def _last_after(updates: list[Any], users: dict[Any, list[Any]], named: list[str]) -> list[str]:
+    """The ops that run the most of the updates and of what follows them.
+
+    Others end a branch too, such as the read that follows each assignment to a resource variable.
+    """
+    after = set(_reach(updates, users.__getitem__))
+    runs: dict[Any, int] = {}  # a bit for each op with an effect
+    for number, op in enumerate(op for op in users if op in after):  # each after its inputs
+        runs[op] = has_effect(op.type) << number
+        for source in (*(tensor.op for tensor in op.inputs), *op.control_inputs):
+            runs[op] |= runs.get(source, 0)
+    ends = {runs[op] for op in runs if not users[op]}
+    best: dict[int, list[Any]] = {}
+    for end in sorted(ends, key=int.bit_count, reverse=True):
+        if not any(end & other == end for other in best):
+            best[end] = []
+    for op, effects in runs.items():
+        best.get(effects, []).append(op)
+
+    def preference(op: Any) -> tuple[bool, bool, bool]:
+        return op.name not in named, op.type == "ReadVariableOp", bool(users[op])
+
+    chosen = {min(equal, key=preference) for equal in best.values()}
+    return [op.name for op in runs if op in chosen]
 
 
 def _collection(proto: Any, key: str) -> list[str]:

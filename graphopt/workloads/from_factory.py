@@ -1,21 +1,16 @@
 """`workload=python`: a graph or a `tf.function` that the user's own function builds."""
 
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from graphopt.config.plugins import failure, import_source
 from graphopt.config.workloads import PythonConfig
-from graphopt.errors import GraphOptError, WorkloadError
+from graphopt.errors import ConfigError, GraphOptError, WorkloadError
 from graphopt.workloads.building import distributed_graph, finish
 from graphopt.workloads.workload import Step, StrategyWorkload, Target, Workload
 
@@ -59,28 +54,14 @@ def _step(name: str, factory: Any, arguments: dict[str, Any], strategy: Any) -> 
 
 def _find(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
-    file = Path(source).expanduser().absolute() if source.endswith(".py") else None
-    if file and not file.is_file():
-        raise WorkloadError(f"workload.factory: there is no file {source}")
-    # As `python file.py` and `python -m module` do, so that the model's own imports work.
-    folder = str(file.parent if file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    with users_code(name):
-        names = vars(_import_file(file) if file else import_module(source))
+    try:
+        with users_code(name):
+            names = vars(import_source(source, "factory"))
+    except ConfigError as error:
+        raise WorkloadError(f"workload.factory: {error}") from error
     if not callable(names.get(attribute)):
         raise WorkloadError(f"workload.factory: {source} has no function {attribute!r}")
     return names[attribute]
-
-
-def _import_file(file: Path) -> Any:
-    # AutoGraph needs the module in sys.modules, where its own name could hide another module.
-    loader = SourceFileLoader(f"graphopt_factory_{file.stem.replace('.', '_')}", str(file))
-    spec = spec_from_loader(loader.name, loader)
-    assert spec is not None
-    module = sys.modules[loader.name] = module_from_spec(spec)
-    loader.exec_module(module)
-    return module
 
 
 def _arguments(factory: Any, config: PythonConfig, target: Target) -> dict[str, Any]:
@@ -99,7 +80,12 @@ def _interpret(built: Any, name: str) -> tuple[list[Any], Callable[[int], Any] |
     """Splits what a factory returned into its fetches and its batch function."""
     items = [item for item in tf.nest.flatten(built) if item is not None]
     functions = [item for item in items if callable(item)]
-    fetches = [item for item in items if not callable(item)]
+    # A session reads a variable that it is asked for, such as the one that `assign` returns.
+    fetches = [
+        item.graph.as_graph_element(item) if isinstance(item, tf.Variable) else item
+        for item in items
+        if not callable(item)
+    ]
     fetches = tf.nest.flatten(fetches, expand_composites=True)
     wrong = functions[1:] + [
         item
@@ -127,9 +113,4 @@ def users_code(name: str) -> Iterator[None]:
     except GraphOptError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        libraries = (sys.prefix, sys.base_prefix, "<", __file__)
-        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        cause = str(error).strip().partition("\n")[0]
-        raise WorkloadError(f"{name} failed{where}: {type(error).__name__}: {cause}") from error
+        raise WorkloadError(f"{name} {failure(error)}") from error

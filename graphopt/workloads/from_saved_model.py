@@ -1,5 +1,6 @@
 """`workload=file` with a SavedModel folder: a step runs the chosen signatures."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from graphopt.graph.graph import Graph
 from graphopt.pass_report import PassReport
 from graphopt.passes.inline_calls import Settings
 from graphopt.passes.inline_calls.run import run as inline_calls
+from graphopt.workloads import ps_tasks
 from graphopt.workloads.assembly import assemble
 from graphopt.workloads.checkpoints import restore_calls
 from graphopt.workloads.discovery import imported, listing
-from graphopt.workloads.ps_tasks import forget_tasks, spread
 from graphopt.workloads.workload import Call, Target, Workload
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -31,18 +32,26 @@ def load(config: FileConfig, target: Target, folder: Path) -> Workload:
     meta = model.meta_graphs[number]
     fetches = [name for key in signatures for name in output_names(meta.signature_def[key])]
     graph = imported(meta.graph_def, folder)
-    placed = spread(meta, [op.name for op in graph.get_operations()], target.ps)
-    form = SavedModelFolder(folder, model, number, placed, partial(forget_tasks, meta, placed))
-    if not target.runs:
-        return assemble(config, target, graph, placed, form, fetches)
-    # Made-up ids need the sizes of the tables that they index, which calls would hide.
+    placed = ps_tasks.spread(meta, [op.name for op in graph.get_operations()], target.deal)
+    undo = None if placed is meta else partial(ps_tasks.forget_tasks, placed)
+    form = SavedModelFolder(folder, model, number, placed, undo)
+    setup = None
+    if target.runs:
+        graph = _without_calls(graph, meta, fetches, folder)
+        setup = _setup(config, folder.absolute(), graph, meta)
+    workload = assemble(
+        config, target, graph, placed, form, fetches, setup=setup, signatures=signatures
+    )
+    remarks = ps_tasks.remarks(meta.graph_def, target.deal)
+    return replace(workload, remarks=(*remarks, *workload.remarks))
+
+
+def _without_calls(graph: Any, meta: Any, fetches: list[str], folder: Path) -> Any:
+    """Made-up ids need the sizes of the tables that they index, which calls would hide."""
     flat = Graph(meta.graph_def)
     flat.declare(fetches)
     inline_calls(flat, Settings(), inlined := PassReport("inline_calls"))
-    if inlined.rewrites:
-        graph = imported(flat.to_graph_def(), folder)
-    setup = _setup(config, folder.absolute(), graph, meta)
-    return assemble(config, target, graph, placed, form, fetches, setup=setup)
+    return imported(flat.to_graph_def(), folder) if inlined.rewrites else graph
 
 
 def _choose(model: Any, wanted: list[str]) -> tuple[int, list[str]]:

@@ -1,5 +1,6 @@
 """Deals a file's variables out to ps tasks, as loading it on a cluster would, and undoes that."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,36 +14,39 @@ from graphopt.graph.library import Library
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.protos import copy_of
 
-_WORKER = Device("worker", None, 0)
+_WORKER = Device("worker")  # whichever one loads the graph
+_STORES = re.compile(r"Variable(V2)?|VarHandleOp|Mutable(Dense)?HashTable(OfTensors)?(V2)?")
 
 
-def spread(meta: Any, import_order: Sequence[str], tasks: int) -> Any:
-    """A copy whose variables are dealt out to the ps tasks as loading it on a cluster would.
+def spread(proto: Any, import_order: Sequence[str], tasks: int | None) -> Any:
+    """The GraphDef or MetaGraphDef, with its variables dealt out as a device setter would.
 
-    `import_order` has the node names in the order that TensorFlow imports them.
+    `import_order` has the node names in the order that the setter would see them.
     """
-    placed = copy_of(meta)
-    if _has_own_tasks(meta):
-        return placed
-    graph = Graph(meta.graph_def)
+    graph_def = getattr(proto, "graph_def", proto)
+    if not tasks or _has_own_tasks(graph_def):
+        return proto
+    placed, graph = copy_of(proto), Graph(graph_def)
     where = placement(graph)
     hosts: dict[Node, Device] = {}
     turn = 0
-    for node in [*_objects_in_turn(graph, meta), *map(graph.node, import_order)]:
+    for node in [*_objects_in_turn(graph, proto), *map(graph.node, import_order)]:
         if node is None:
             turn += 1
-        elif node.op in ops.VARIABLES and node not in hosts:
+        elif _STORES.fullmatch(node.op) and node not in hosts:
             hosts.update(dict.fromkeys(where.group(node), Device("ps", None, turn % tasks)))
             turn += 1
-    for proto, node in zip(placed.graph_def.node, graph, strict=True):
+    for node_def, node in zip(getattr(placed, "graph_def", placed).node, graph, strict=True):
         # A call's device would pass to the nodes inside it, and overrule their colocation.
         default = Device() if node.op in ops.CALLS else _WORKER
-        proto.device = str(hosts.get(node, default).filled_from(_local(proto.device)))
+        node_def.device = str(hosts.get(node, default).filled_from(_local(node_def.device)))
     return placed
 
 
 def _objects_in_turn(graph: Graph, meta: Any) -> list[Node | None]:
     """The variables in the order that the loader makes them; None for those no signature uses."""
+    if not hasattr(meta, "object_graph_def"):
+        return []
     objects = meta.object_graph_def
     handles: dict[int, Tensor] = {}
     for call in graph:
@@ -56,22 +60,37 @@ def _objects_in_turn(graph: Graph, meta: Any) -> list[Node | None]:
     return [handles[number].node if number in handles else None for number in made]
 
 
-def _has_own_tasks(meta: Any) -> bool:
-    variables = (node for node in meta.graph_def.node if node.op in ops.VARIABLES)
-    return any(Device.parse(node.device).job not in (None, "localhost") for node in variables)
+def remarks(graph_def: Any, tasks: int | None) -> list[str]:
+    if _has_own_tasks(graph_def):
+        return []
+    if tasks:
+        return [
+            f"The file names no ps task, so its variables were dealt out to cluster.ps={tasks}."
+        ]
+    return [
+        "The graph names no devices on other hosts, so it runs on one, where nothing is sent "
+        "and little can change. If your job places them as it loads the "
+        "graph, set cluster.ps to its number of ps tasks."
+    ]
+
+
+def _has_own_tasks(graph_def: Any) -> bool:
+    specs = ((node.op, Device.parse(node.device).job) for node in graph_def.node if node.device)
+    return any(
+        job == "ps" or (job not in (None, "localhost") and _STORES.fullmatch(op))
+        for op, job in specs
+    )
 
 
 def _local(device: str) -> Device:
     return Device(None, None, None, *Device.parse(device)[3:])
 
 
-def forget_tasks(original: Any, given: Any, meta: Any) -> None:
+def forget_tasks(given: Any, meta: Any) -> None:
     """A device that names a task would keep the model from loading without that cluster."""
-    if _has_own_tasks(original):
-        return
     graph = Graph(meta.graph_def)
     where = placement(graph)
-    variables = [node for node in graph if node.op in ops.VARIABLES]
+    variables = [node for node in graph if _STORES.fullmatch(node.op)]
     held = {member for node in variables for member in where.group(node)}
     leaders = [(variable, variable.proto.device) for variable in variables]
     colocate_with_resources(graph, [node for node in graph if node not in held], leaders)

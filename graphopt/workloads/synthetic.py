@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tensorflow as tf
 from graphopt.analysis.lookups import AXIS_GATHERS
 from graphopt.errors import WorkloadError
 from graphopt.workloads.discovery import element
+from graphopt.workloads.examples import example, features_parsed_from
 from graphopt.workloads.workload import Feed
 
 ZIPF_EXPONENT = 1.2
@@ -31,17 +33,26 @@ def zipf_ids(rng: np.random.Generator, rows: Any, shape: Any) -> Any:
     return (rng.zipf(ZIPF_EXPONENT, shape) - 1) % rows
 
 
-def synthesise(placeholders: Sequence[Any], size: int, seed: int) -> Callable[[int], Feed]:
+class Sparse(NamedTuple):
+    indices: Any
+    values: Any
+    dense_shape: Any
+
+
+def synthesise(
+    wanted: Sequence[Any], size: int, seed: int, sparse: Sequence[Sparse] = ()
+) -> Callable[[int], Feed]:
     """A batch for each step. Unknown dimensions get `size`, or the batch size that others fix."""
-    tensors = {op.name: op.outputs[0] for op in sorted(placeholders, key=lambda op: op.name)}
+    tensors = {t.name.removesuffix(":0"): t for t in sorted(wanted, key=lambda t: t.op.name)}
     fixed = {t.shape[0] for t in tensors.values() if (t.shape.rank or 0) > 1} - {None}
     size = fixed.pop() if len(fixed) == 1 else size
-    makers: list[Maker] = []
+    makers = [_sparse(each, size) for each in sparse]
     for name in [name.removesuffix("/indices") for name in tensors if name.endswith("/indices")]:
         if f"{name}/values" in tensors:  # the names that `sparse_placeholder` gives
             tensors.pop(f"{name}/shape", None)
             indices, values = tensors.pop(f"{name}/indices"), tensors.pop(f"{name}/values")
-            makers.append(_sparse(name, indices, values, size))
+            shape = element(indices.graph, f"{name}/shape:0", f"the sparse placeholder {name}")
+            makers.append(_sparse(Sparse(indices, values, shape), size))
     makers += [_dense(tensor, size) for tensor in tensors.values()]
 
     def batch(step: int) -> Feed:
@@ -62,12 +73,12 @@ def _dense(tensor: Any, size: int) -> Maker:
     return lambda rng: {tensor.name: draw(rng, shape)}
 
 
-def _sparse(name: str, indices: Any, values: Any, size: int) -> Maker:
+def _sparse(parts: Sparse, size: int) -> Maker:
     """Bags of one to a few values along the last axis."""
+    indices, values, dense_shape = parts
     rank = (indices.shape[1] if indices.shape.rank == 2 else None) or 2
     shape = np.array([size, *[1] * (rank - 2), _LONGEST_BAG][:rank])
-    dense_shape = element(indices.graph, f"{name}/shape:0", f"the sparse placeholder {name}")
-    if dense_shape.op.inputs:  # a default, with -1 for each dimension that is not fixed
+    if dense_shape.op.type == "PlaceholderWithDefault":  # -1 for each dimension that is not fixed
         fixed = tf.get_static_value(dense_shape.op.inputs[0])
         shape = shape if fixed is None else np.where(fixed < 0, shape, fixed)
     draw = _values(values)
@@ -81,7 +92,7 @@ def _sparse(name: str, indices: Any, values: Any, size: int) -> Maker:
 
 
 def _values(tensor: Any) -> Callable[[np.random.Generator, list[int]], Any]:
-    dtype, users = tensor.dtype, {op.type: op for op in tensor.consumers()}
+    dtype, users = tensor.dtype, {op.type for op in tensor.consumers()}
     if dtype.is_floating or dtype.is_complex:
         # A scalar is a learning rate if an optimizer takes it, and otherwise likely a keep rate.
         scalar = 0.01 if any("Apply" in user for user in users) else 0.5
@@ -94,11 +105,13 @@ def _values(tensor: Any) -> Callable[[np.random.Generator, list[int]], Any]:
         limit = _column_limits(tensor) or [_limit(tensor) or 2]
         rows = np.minimum(limit, min(dtype.max, 2**62)).squeeze()
         return lambda rng, shape: np.asarray(zipf_ids(rng, rows, shape), dtype.as_numpy_dtype)
-    if dtype == tf.string and "ParseExampleV2" in users:
-        parser = users["ParseExampleV2"]
-        return lambda rng, shape: np.reshape(
-            np.array([_example(parser, rng) for _ in range(math.prod(shape))], object), shape
-        )
+    if dtype == tf.string and (features := features_parsed_from(tensor)):
+
+        def examples(rng: np.random.Generator, shape: list[int]) -> Any:
+            make = partial(example, features, rng, lambda n: _tokens(rng, [n]), _LONGEST_BAG)
+            return np.array([make() for _ in range(math.prod(shape))], object).reshape(shape)
+
+        return examples
     if dtype == tf.string:
         return lambda rng, shape: _tokens(rng, shape)
     raise WorkloadError(f"cannot make up {dtype.name} values for {tensor.name}")
@@ -106,25 +119,6 @@ def _values(tensor: Any) -> Callable[[np.random.Generator, list[int]], Any]:
 
 def _tokens(rng: np.random.Generator, shape: list[int]) -> Any:
     return np.asarray(zipf_ids(rng, _VOCABULARY, shape)).astype("S").astype(object)
-
-
-def _example(parser: Any, rng: np.random.Generator) -> bytes:
-    """A serialised `tf.train.Example` with every feature that the parser asks for."""
-    sparse_keys, dense_keys = (tf.get_static_value(keys) for keys in parser.inputs[2:4])
-    shapes = [tf.TensorShape(shape) for shape in parser.get_attr("dense_shapes")]
-    counts = [math.prod(dim or 1 for dim in shape) for shape in shapes]
-    counts += [int(rng.integers(1, _LONGEST_BAG + 1)) for _ in sparse_keys]
-    dtypes = [*parser.get_attr("Tdense"), *parser.get_attr("sparse_types")]
-    example = tf.train.Example()
-    for key, dtype, count in zip([*dense_keys, *sparse_keys], dtypes, counts, strict=True):
-        feature = example.features.feature[key.decode()]
-        if dtype == tf.string:
-            feature.bytes_list.value.extend(_tokens(rng, [count]))
-        elif dtype == tf.int64:
-            feature.int64_list.value.extend(rng.integers(0, 2, count))
-        else:
-            feature.float_list.value.extend(rng.random(count))
-    return bytes(example.SerializeToString(deterministic=True))
 
 
 def _column_limits(tensor: Any) -> list[int] | None:

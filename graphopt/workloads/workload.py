@@ -16,6 +16,9 @@ class Target:
     gpus: int = 0  # on each worker
     streams: int = 1  # on each GPU
     runs: bool = True  # False when the graph is only rewritten, and so needs no state or feeds
+    deal: int | None = None  # ps tasks for the variables of a file that names none
+    remote: bool = False  # the tasks may reach files that this process cannot
+    op_libraries: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Workload:
     batch: Callable[[int], Feed]  # the same step number always gives the same feed
     synthetic: bool  # the feeds are made up
     form: Form
+    remarks: tuple[str, ...] = ()  # what the user should know of how it was read
 
     @property
     def graph_def(self) -> Any:

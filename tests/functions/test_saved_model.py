@@ -14,6 +14,7 @@ from graphopt.cluster.traffic import transfers_in
 from graphopt.config.loading import load_run_config
 from graphopt.experiment.runner import Runner
 from graphopt.formats.saved_model import read_saved_model
+from graphopt.workloads import Target, load_workload
 from tests.functions.support import on_coordinator, transfers
 from tests.harness import assert_same, model, session_config, v1
 
@@ -87,7 +88,7 @@ def models(tmp_path_factory):
     for version, save in {1: save_v1, 2: save_v2}.items():
         source, output = root / f"v{version}", root / f"fast v{version}"
         save(source, str(root / "words.txt"))
-        made[version] = source, output, run(source, f"output='{output}'")
+        made[version] = source, output, run(source, "cluster.ps=2", f"output='{output}'")
     (root / "words.txt").unlink()
     return made
 
@@ -149,9 +150,38 @@ def test_a_version_1_model_is_as_fast_under_a_device_setter(models, four_ps):
     assert 0 < len(transfers_in(metadata)) <= len(result.optimized.transfers)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_it_is_one_host_unless_ps_tasks_are_asked_for(models, version, tmp_path):
+    source = models[version][0]
+    result = run(source, "mode=optimize", f"output={tmp_path}/out")
+    assert not result.baseline.transfers and "cluster.ps" in result.remarks[0]
+    assert read_saved_model(tmp_path / "out") == read_saved_model(source)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_batches_go_by_the_signatures_input_names(models, version, tmp_path):
+    words = ["workload=file", f"workload.path='{models[version][0]}'"]
+    config = load_run_config([*words, f"workload.batches='{tmp_path}/b.npz'"]).workload
+    np.savez(tmp_path / "b.npz", **INPUTS)
+    workload = load_workload(config, Target())
+    inputs = workload.graph.signature_def["serving_default"].inputs
+    assert {key: workload.batch(0)[inputs[key].name].tolist() for key in inputs} == {
+        key: value.tolist() for key, value in INPUTS.items()
+    }
+    np.savez(tmp_path / "b.npz", ids=INPUTS["ids"])
+    with pytest.raises(GraphOptError, match=r"no values for word$"):
+        load_workload(config, Target())
+
+
 def test_only_the_chosen_signatures_are_rewritten(models, tmp_path):
     source = models[2][0]
-    run(source, "mode=optimize", "workload.signatures=[total]", f"output={tmp_path}/out")
+    run(
+        source,
+        "mode=optimize",
+        "cluster.ps=2",
+        "workload.signatures=[total]",
+        f"output={tmp_path}/out",
+    )
     before, after = (read_saved_model(f).meta_graphs[0] for f in (source, tmp_path / "out"))
     calls = {node.name: node for node in before.graph_def.node}
     total = calls[before.signature_def["total"].outputs["total"].name.partition(":")[0]]

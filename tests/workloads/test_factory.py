@@ -100,11 +100,27 @@ def test_made_up_feeds_fit_and_use_their_tables(build, started):
     assert started(workload).run(workload.fetches[0], feed).shape == (300, 13)
 
 
+def test_a_factory_may_return_an_assignment(build, started):
+    workload = build('return v1.get_variable("seen", initializer=1.0).assign_add(2.0)')
+    session = started(workload)
+    assert [session.run(workload.fetches) for _ in range(2)] == [(3,), (5,)]
+
+
+TRACED = """\
+@tf.function
+def step():
+    return tf.ones([2]) + tf.ones([3])
+return step()
+"""
+
+
 @pytest.mark.parametrize(
     ("body", "settings", "cause"),
     [
         ("return 1 / 0", (), r"my model.py:5: ZeroDivisionError"),
         ("return (", (), "SyntaxError"),
+        (TRACED, (), r"my model.py:7: ValueError: Dimensions must be equal, but are 2 and 3"),
+        ("return tf.keras.layers.Reshape([3])(tf.ones([1, 2]))", (), r"py:5: .*\b3\b"),
         ("return 3", (), "not a int"),
         ("return tf.no_op()", ("+workload.args.size=3",), "unexpected keyword argument 'size'"),
         (f"{REGRESSION}return train, lambda step: {{}}", (), "no values for x"),

@@ -115,13 +115,11 @@ def test_a_failed_write_leaves_the_old_output(load, tmp_path, file, monkeypatch)
 
 
 def test_unusable_files_name_their_cause(load, tmp_path, graph_def):
-    unknown = v1.GraphDef(node=[v1.NodeDef(name="a", op="KvResourceGather")])
     dangling = v1.GraphDef(node=[v1.NodeDef(name="a", op="NoOp", input=["^gone"])])
     cases = {
         "is empty": b"",
         "truncated": graph_def.SerializeToString()[:-20],
         "truncated or damaged": str(graph_def).encode()[:1000],
-        "op KvResourceGather": unknown.SerializeToString(),
         "gone": dangling.SerializeToString(),
     }
     path = tmp_path / "a.pb"
@@ -174,6 +172,30 @@ def test_a_step_that_would_wait_for_ever_can_only_be_rewritten(load, tmp_path):
     assert load("file", *words, f"batches='{tmp_path}/b.npz'").batch(1) == {"next:0": 2}
 
 
+def test_a_step_must_fill_the_very_queue_that_it_waits_on(load, tmp_path):
+    with tf.Graph().as_default() as graph:
+        first, second = (tf.queue.FIFOQueue(1, tf.float32, name=name) for name in "ab")
+        tf.group(first.enqueue(1.0), first.dequeue(), name="same")
+        tf.group(first.enqueue(1.0), second.dequeue(), name="other")
+        first.enqueue(first.dequeue(), name="circle")
+    path = saved(tmp_path / "a.pb", graph.as_graph_def())
+    assert load("file", path, "fetches=[same]").fetches == ("same",)
+    for fetch, queue in {"other": "b", "circle": "a"}.items():
+        with pytest.raises(WorkloadError, match=f"from the queue {queue}, "):
+            load("file", path, f"fetches=[{fetch}]")
+
+
+def test_synchronised_replicas_are_refused_at_once(load, tmp_path):
+    with tf.Graph().as_default() as graph:
+        optimizer = v1.train.SyncReplicasOptimizer(v1.train.AdagradOptimizer(0.1), 1)
+        loss = v1.get_variable("weight", []) ** 2
+        own = optimizer.minimize(loss, v1.train.get_or_create_global_step())
+    path = saved(tmp_path / "a.meta", meta(graph))
+    for words in ([], [f"fetches=['{own.name}']"]):
+        with pytest.raises(WorkloadError, match=r"queue \S*sync_token_q.*optimizer that it wraps"):
+            load("file", path, *words)
+
+
 @pytest.fixture
 def checkpoint(tmp_path, four_ps):
     config = v1.ConfigProto(isolate_session_state=True)
@@ -218,6 +240,8 @@ def test_batches_are_single_stacked_or_numbered(load, tmp_path, file):
         return [[workload.batch(step)[n].tolist() for step in range(3)] for n in workload.feeds]
 
     assert batches(ids=[[1], [2]], labels=[0]) == [[[1], [2], [1]], [[0], [0], [0]]]
+    for column in ({"labels": [[0], [1]]}, {"labels@0": [[0], [1]]}, {"labels": [[[0], [1]]]}):
+        assert batches(ids=[3, 4], **column) == [[[3, 4]] * 3, [[0, 1]] * 3]
     numbered = {"ids@0": [1], "ids@1": [2, 3], "labels:0@0": [0], "labels:0@1": [1, 2]}
     assert batches(**numbered) == [[[1], [2, 3], [1]], [[0], [1, 2], [0]]]
 
@@ -229,9 +253,11 @@ def test_batches_are_single_stacked_or_numbered(load, tmp_path, file):
         ({"idz": [1]}, "did you mean ids"),
         ({"ids": [1.5], "labels": [0]}, "do not fit int64"),
         ({"ids": [1], "labels": [2**40]}, "do not fit int32"),
-        ({"ids": [[[1]]], "labels": [0]}, "has shape"),
-        ({"ids": [[1]] * 3, "labels": [[0]] * 2}, "labels:0 needs one batch, or batches 0 to 2"),
-        ({"ids": np.array([None])}, "plain arrays"),
+        ({"ids": [[[1, 2]]], "labels": [0]}, "has shape"),
+        ({"ids": [[1, 2]] * 3, "labels": [[0, 1]] * 2}, "needs one batch, or batches 0 to 2"),
+        ({"ids": [[1]] * 3, "labels": [[0]] * 3}, "one batch of 3 examples, or 3 batches of 1"),
+        ({"ids": [1, 2, 3], "labels": [[0, 1]] * 3}, "one batch of 3 examples, or 3 batches of 2"),
+        ({"ids": np.array(["a"], object)}, r"ids holds Python objects.*ids\.astype\(str\)"),
         ({}, "no arrays"),
     ],
 )
