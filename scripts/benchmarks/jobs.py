@@ -29,7 +29,7 @@ def monitored_session(runner, words):
             with v1.train.MonitoredTrainingSession(cluster.target, hooks=hooks, config=apart) as it:
                 yield SessionJob(it, v1.global_variables(), workload)
 
-    with graphopt.LocalCluster({"ps": config.cluster.ps, "worker": 1}) as cluster:
+    with graphopt.LocalCluster({"ps": config.cluster.ps_tasks, "worker": 1}) as cluster:
         return _measure(job, partial(job, graphopt.session_hook(config=config)), config)
 
 
