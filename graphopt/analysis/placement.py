@@ -84,7 +84,8 @@ class Placement:
 
     def _resolve_host(self, request: Device) -> Device:
         host = request.host._replace(replica=request.replica or None)
-        if host == _ANY or (self.client.job and host.agrees_with(self.client)):
+        is_client = host.agrees_with(self.client) if self.client.job else host.job == "localhost"
+        if host == _ANY or is_client:
             return self.client
         job = host.job or next((h.job for h in self._named if h.task == host.task), None)
         return Device(job, host.replica, host.task or 0)

@@ -203,12 +203,18 @@ def _rewrite(call: Any, passed: dict[Any, Any], settings: OptimizerConfig) -> Re
         return left_whole(name, reason)
     captured = {inner.ref(): outer for outer, inner in call.graph.captures} | passed
     arguments = [_describe(tensor, captured.get(tensor.ref())) for tensor in call.inputs]
-    new_name, report = compiler.function(name, arguments, Device())
+    new_name, report = compiler.function(name, arguments, _caller())
     if new_name != name:
         # A function is rewritten after those inside it, which is the order they are needed in.
         new = [function for key, function in library.items() if key not in known]
         tf_private.redirect_call(call, new_name, new)
     return report
+
+
+def _caller() -> Device:
+    """A mirrored worker runs its own traces. Any other trace may be scheduled on any worker."""
+    server = tf_private.collective_server()
+    return Device() if server is None else Device(server.job_name, None, server.task_index)
 
 
 def _why_not_here() -> str | None:
