@@ -4,17 +4,23 @@ Every op named here takes the table as its first input and the ids as its second
 """
 
 import re
+from collections import defaultdict
 
 import tensorflow as tf
 
+from graphopt.analysis.effects import needs
+from graphopt.analysis.frames import frames
+from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes, variable_of
-from graphopt.graph.graph import Graph
+from graphopt.graph.devices import Device
+from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node, Tensor
 
 AXIS_GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"})
 GATHERS = AXIS_GATHERS | {"GatherNd", "ResourceGatherNd"}
 SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")
 STITCHES = frozenset({"DynamicStitch", "ParallelDynamicStitch"})
+_KEEP_IDS = frozenset({"Identity", "Reshape", "ExpandDims", "ConcatV2"})
 
 
 def picks(op: str) -> bool:
@@ -46,6 +52,43 @@ def table_of(node: Node) -> Node | None:
         table = table.node.inputs[0]
     is_stored = table.is_handle or table.node.op == "Const"
     return variable_of(table) or (table.node if is_stored else None)
+
+
+def table_filled_by(graph: Graph, node: Node, host: Device | None = None) -> Tensor | None:
+    """For a node that spreads rows by id: a table of its shape, on `host` if that is given, in
+    which all those ids are looked up.
+
+    The lookups fail on the negative ids that a segment sum would pass over.
+    """
+    where, known, needed_by = placement(graph), shapes(graph), needs(graph)
+
+    def checks(lookup: Node) -> bool:
+        always = needed_by[lookup] >= needed_by[node]
+        always &= frames(graph).of(lookup) == frames(graph).of(node)
+        fits = known.stored(lookup.inputs[0]) == known.of(node.output())
+        return (
+            always and fits and host in (None, where.host(lookup)) and where[lookup].type != "GPU"
+        )
+
+    table, pending = None, list(node.inputs[1:2])
+    while pending:
+        ids = pending.pop()
+        if found := next(filter(checks, _lookups_by_ids(graph).get(ids, ())), None):
+            table = found.inputs[0]
+        elif ids.node.op in _KEEP_IDS and not graph.is_fed(ids.node):
+            pending += ids.node.inputs[: -1 if ids.node.op == "ConcatV2" else 1]
+        else:
+            return None
+    return table
+
+
+@analysis
+def _lookups_by_ids(graph: Graph) -> dict[Tensor, list[Node]]:
+    found = defaultdict(list)
+    for node in graph:
+        if ids := ids_of(graph, node):
+            found[ids].append(node)
+    return found
 
 
 def splits_positions(graph: Graph, node: Node) -> bool:

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphopt.analysis.effects import needs
-from graphopt.analysis.frames import frames
-from graphopt.analysis.lookups import ids_of
+from graphopt.analysis.lookups import table_filled_by
 from graphopt.analysis.placement import Placement
 from graphopt.analysis.shapes import constant, constant_sources, shapes, variable_of
 from graphopt.graph.graph import Graph
@@ -142,7 +140,9 @@ class Matcher:
                         return None
                     match = match.naming(wanted, table)
                 case "fills":
-                    if (table := self._filled_by(node)) is None:
+                    if (
+                        table := table_filled_by(self._graph, node, self._where.host(node))
+                    ) is None:
                         return None
                     match = match.naming(wanted, table)
         return match
@@ -161,34 +161,6 @@ class Matcher:
                 if variable_of(table):
                     return table
         return None
-
-    def _filled_by(self, node: Node) -> Tensor | None:
-        """The table beside the node, of its shape, in which all of its ids are looked up.
-
-        The lookups fail on the negative ids that a segment sum would pass over.
-        """
-        graph, where, known = self._graph, self._where, shapes(self._graph)
-        if len(node.inputs) < 2 or where.host(node) == where.client:
-            return None
-
-        def looks_up(user: Node, ids: Tensor) -> bool:
-            if ids_of(graph, user) != ids or where.host(user) != where.host(node):
-                return False
-            always = needs(graph)[user] >= needs(graph)[node]
-            always &= frames(graph).of(user) == frames(graph).of(node)
-            fits = known.stored(user.inputs[0]) == known.of(node.output())
-            return always and fits and where[user].type != "GPU"
-
-        table, pending = None, [node.inputs[1]]
-        while pending:
-            ids = pending.pop()
-            if lookup := next((u for u in graph.consumers(ids) if looks_up(u, ids)), None):
-                table = lookup.inputs[0]
-            elif ids.node.op in ("Identity", "Reshape", "ConcatV2") and not graph.is_fed(ids.node):
-                pending += ids.node.inputs[: -1 if ids.node.op == "ConcatV2" else 1]
-            else:
-                return None
-        return table
 
     def _is_beside(self, name: str, match: Match) -> bool:
         other = self._pattern.where[name].get("beside", name)

@@ -48,10 +48,11 @@ _MAY_FORWARD = VIEWS | ops.CONTROL_FLOW | ops.FUNCTIONAL | {"IdentityN", "Placeh
 _MAY_FORWARD |= {"Cast", "Slice", "StridedSlice", "Split", "SplitV", "Unpack", "CheckNumerics"}
 # These make a table's dense gradient from some rows and their ids.
 _SPREADS = re.compile(r"UnsortedSegmentSum|ScatterNd|SparseSegment(Sum|Mean|SqrtN)Grad")
+_ADDS_ROWS = frozenset({"TensorScatterAdd", "TensorScatterSub"})  # to their first input
 
 
 def spreads(op: str) -> bool:
-    return bool(_SPREADS.fullmatch(op))
+    return op in _ADDS_ROWS or bool(_SPREADS.fullmatch(op))
 
 
 class Regions:
@@ -69,17 +70,22 @@ class Regions:
         return [user for user in self._graph.consumers(tensor) if user in self._step]
 
     def core(self, seed: Tensor, home: Device) -> dict[Node, None]:
-        """The nodes that large tensors tie to this one. A batch's rows and ids end the search."""
+        """The nodes that tensors of its shape, or large ones, tie to this one. A batch's rows and
+        ids end the search."""
+
+        def ties(tensor: Tensor) -> bool:
+            return self._is_large(tensor) or self._shapes.of(tensor) == self._shapes.of(seed)
+
         found: dict[Node, None] = {}
         pending, seen = [seed], {seed}
         for tensor in pending:
-            users = (user for user in self.consumers(tensor) if tensor in _whole_inputs(user))
+            users = (user for user in self.consumers(tensor) if tensor in whole_inputs(user))
             for node in (tensor.node, *users):
                 if node not in found and self._can_move(node, home):
                     found[node] = None
                     outputs = () if picks(node.op) else node.outputs
-                    new = [t for t in _whole_inputs(node) if self._shapes.size(t) is not None]
-                    new = [t for t in (*new, *outputs) if t not in seen and self._is_large(t)]
+                    new = [t for t in whole_inputs(node) if self._shapes.size(t) is not None]
+                    new = [t for t in (*new, *outputs) if t not in seen and ties(t)]
                     seen.update(new)
                     pending += new
         return found
@@ -129,7 +135,7 @@ class Regions:
         return seen
 
     def _neighbours(self, node: Node) -> Iterator[Node]:
-        yield from (tensor.node for tensor in _whole_inputs(node))
+        yield from (tensor.node for tensor in whole_inputs(node))
         yield from node.controls
         if not picks(node.op):
             yield from self._graph.users(node)
@@ -168,5 +174,8 @@ def streaming_us(size_bytes: int) -> float:
     return size_bytes / _STREAMED_BYTES_PER_US
 
 
-def _whole_inputs(node: Node) -> tuple[Tensor, ...]:
-    return node.inputs[:1] if picks(node.op) else () if spreads(node.op) else node.inputs
+def whole_inputs(node: Node) -> tuple[Tensor, ...]:
+    """All but the ids, and the rows that go with them."""
+    if picks(node.op) or node.op in _ADDS_ROWS:
+        return node.inputs[:1]
+    return () if spreads(node.op) else node.inputs

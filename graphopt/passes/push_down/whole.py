@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphopt.analysis.costs import TRANSFER_US, transfer_us
 from graphopt.analysis.effects import step_nodes
-from graphopt.analysis.lookups import picks
+from graphopt.analysis.lookups import picks, table_filled_by
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes, static
 from graphopt.analysis.traffic import crossings
@@ -24,10 +24,12 @@ from graphopt.passes.push_down.regions import (
     Regions,
     spreads,
     streaming_us,
+    whole_inputs,
 )
 from graphopt.passes.push_down.rows import Builders
 
 _PACKED_US = 5.0  # for one more tensor or signal in a message
+_OWN_SUM_US = 30.0  # for a gradient that is summed by id apart from the other tables'
 
 
 @dataclass(eq=False)
@@ -77,17 +79,25 @@ def _seeds(graph: Graph) -> Iterator[tuple[Tensor, Device, Node]]:
         for node in graph
         if node.op in ops.VARIABLES
     }
+    looked_up = {
+        (where.host(node), known.stored(node.inputs[0]))
+        for node in step_nodes(graph)
+        if picks(node.op)
+    }
     for crossing in crossings(graph):
         tensor, users = crossing.tensor, crossing.users
         leaves = crossing.source in servers
         if crossing.is_control or leaves == (crossing.destination in servers):
             continue
-        if known.size(tensor) is None or known.estimated_bytes(tensor) < LARGE_BYTES:
-            continue
         server, home = crossing.source, crossing.destination
         if not leaves:
             server, home = home, server
-        if picks(tensor.node.op) or any(spreads(user.op) for user in users):
+        is_small = known.estimated_bytes(tensor) < LARGE_BYTES
+        if known.size(tensor) is None or (is_small and (server, known.of(tensor)) not in looked_up):
+            continue
+        if picks(tensor.node.op) or any(
+            spreads(u.op) and tensor not in whole_inputs(u) for u in users
+        ):
             continue  # a batch's rows, whose repeats fuse_and_shard drops
         is_table = leaves and any(picks(user.op) and user.inputs[0] == tensor for user in users)
         if is_table or (server, known.of(tensor)) in stored:
@@ -107,13 +117,24 @@ def _nets(
     def net(among: frozenset[int], cost_us: float) -> Net:
         return Net(among, round(1000 * cost_us))
 
+    tensors: list[Tensor] = []
     for node, number in numbers.items():
         yield net(frozenset({HOME, number}), regions.work_us(node))
-    for tensor in dict.fromkeys(t for node in nodes for t in (*node.inputs, *node.outputs)):
+        if spreads(node.op) and table_filled_by(graph, node, server):
+            # fuse_and_shard sends each distinct row once, along the route of its lookup.
+            rows = max(regions.size_bytes(t) for t in node.inputs if t not in whole_inputs(node))
+            yield net(
+                frozenset({HOME, number}), _wire_us(min(rows, regions.size_bytes(node.output())))
+            )
+            yield net(frozenset({SERVER, number}), _OWN_SUM_US)
+            tensors += (*whole_inputs(node), *node.outputs)
+        else:
+            tensors += (*node.inputs, *node.outputs)
+    for tensor in dict.fromkeys(tensors):
         size = regions.size_bytes(tensor)
         if size < LARGE_BYTES and graph.dag.out_degree(tensor.node) > MOST_NEIGHBOURS:
             continue  # such as a learning rate: one transfer serves all the variables
-        cost_us = _PACKED_US + transfer_us(size) - TRANSFER_US
+        cost_us = _PACKED_US + _wire_us(size)
         source, users = members([tensor.node]), members(regions.consumers(tensor))
         if tensor.node in graph.fetches:
             users |= {HOME}
@@ -128,6 +149,10 @@ def _nets(
         if graph.dag.out_degree(source) <= MOST_NEIGHBOURS:
             waiters = [u for u in graph.users(source) if u in step and source in u.controls]
             yield net(members([source, *waiters]), _PACKED_US)
+
+
+def _wire_us(size_bytes: int) -> float:
+    return transfer_us(size_bytes) - TRANSFER_US
 
 
 def _hops(graph: Graph, host: Callable[[Node], Device]) -> int:
