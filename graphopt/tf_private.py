@@ -18,6 +18,7 @@ from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client import timeline
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.eager import context, record
@@ -185,6 +186,12 @@ def sending_nothing() -> Any:
     return mock.patch.object(CollectiveAllReduce, "_all_reduce", own)
 
 
+def ordering_tokens(strategy: Any) -> list[Any]:
+    """The handles of the variables by which a strategy keeps its collectives in order."""
+    reducers = [e for e in vars(strategy.extended).values() if isinstance(e, CollectiveAllReduce)]
+    return [launcher._get_ordering_token() for each in reducers for launcher in each._launchers]
+
+
 def collective_server() -> Any:
     """The ServerDef of this process's MultiWorkerMirroredStrategy, or None."""
     runtime = context.context()
@@ -204,8 +211,16 @@ def workers_of(coordinator: Any) -> int:
     return len(coordinator._cluster.workers)
 
 
+def as_scheduled(args: Any) -> Any:
+    """What `ClusterCoordinator.schedule` traces with: a spec for each per-worker value."""
+    firsts = cluster_coordinator._select_worker_slice(0, args)
+    return tf.nest.map_structure(cluster_coordinator._maybe_as_type_spec, firsts)
+
+
 def with_captures(trace: Any, swaps: dict[Any, Any]) -> Any:
     """A concrete function like `trace` that uses `swaps[handle.ref()]` for each of those."""
+    for handle, swap in swaps.items():
+        swap._handle_data = handle.deref()._handle_data
     twin = copy.copy(trace)
     twin.set_external_captures(
         [each if callable(each) else swaps.get(each.ref(), each) for each in trace._captured_inputs]

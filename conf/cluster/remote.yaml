@@ -1,5 +1,6 @@
 # Tasks that are already running, or about to be: see docs/clusters.md.
 kind: remote
+strategy: parameter_server  # or mirrored: run the same command on every worker
 spec: null      # {ps: [host:port, ...], worker: [...]}, slurm or kubernetes; null reads TF_CONFIG
 workers: 1      # workers that step at once, each with its own copy of the graph
 gpus: null      # GPUs on each worker; null is as many as the graph names

@@ -26,11 +26,13 @@ Passes, in order. Set passes.<name>.<key>; enabled=false switches one off.
 
 Other keys: mode=benchmark|optimize  output=<path>  pipeline=[<name>,...]
   cluster=local|remote  cluster.{{ps,workers,gpus,spec,timeout_s}}  verify.steps
+  cluster.strategy=parameter_server|mirrored
   timing.{{seconds,trace}}  tracking.{{enabled,uri,experiment}}
   plugins=[<file.py>,...]  dump=<folder>
 
 Examples:
   {command} workload=many_features cluster.ps=4
+  {command} workload=criteo_tf2 cluster.strategy=mirrored cluster.workers=2
   {command} workload=file workload.path=model.meta output=out/
   {command} workload=python workload.factory=my_model:build
   {command} -m passes.fuse_transfers.max_bytes=1024,65536,1048576

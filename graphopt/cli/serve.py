@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from graphopt.cluster.quiet import import_tensorflow
 from graphopt.cluster.remote import find_cluster
-from graphopt.cluster.tasks import Cluster, Task, split_address
+from graphopt.cluster.tasks import Cluster, Task, is_loopback
 from graphopt.config.loading import load_run_config
 from graphopt.errors import ConfigError, GraphOptError
 
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _serve(chosen: str | None, settings: Sequence[str]) -> None:
     config = load_run_config(["cluster=remote", *settings])
+    if config.cluster.is_mirrored:
+        raise ConfigError("mirrored workers need no server: give each the run's own command")
     import_tensorflow()
     cluster, own = find_cluster(config.cluster)
     task = _choose(cluster, chosen, own)
@@ -47,8 +49,7 @@ def _serve(chosen: str | None, settings: Sequence[str]) -> None:
 
     load_libraries(config.cluster.op_libraries)
     gpus = gpus_present() if config.cluster.gpus is None else config.cluster.gpus
-    host, _ = split_address(cluster.address(task))
-    loopback = host in ("localhost", "127.0.0.1", "::1")
+    loopback = is_loopback(cluster.address(task))
     _server = start_server(cluster, task, gpus, config.passes.assign_streams.num_streams, loopback)
     reach = "loopback only" if loopback else "every interface"
     print(f"Serving {cluster.describe(task)}, on {reach}. {_WARNING}", flush=True)

@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from graphopt.cli import terminal
 from graphopt.cluster.local import start_launcher
 from graphopt.cluster.quiet import import_tensorflow, wants_quiet
+from graphopt.cluster.remote import leads
 from graphopt.config.composer import hydra_errors
 from graphopt.config.run import RunConfig
 from graphopt.errors import OutputError
@@ -51,7 +52,7 @@ _runner = _SharedRunner()
 
 def open_store(config: RunConfig) -> Store | None:
     """Comes before the work, which is wasted if it cannot be recorded."""
-    if not config.tracking.enabled:
+    if not (config.tracking.enabled and leads(config.cluster)):
         return None
     with terminal.progress_bar() as progress:
         progress("open the MLflow store", 0, None)
@@ -66,7 +67,9 @@ def open_store(config: RunConfig) -> Store | None:
 def measure(config: RunConfig, record: Record, progress: Progress, write: bool = True) -> RunResult:
     """Runs the experiment. An output that cannot be written becomes one of `record`'s problems."""
     _quieten_libraries()
-    if config.mode == "benchmark" and config.cluster.kind == "local":
+    if config.mode == "benchmark" and (
+        config.cluster.kind == "local" or config.cluster.is_mirrored
+    ):
         start_launcher()  # it imports TensorFlow while this process does
     progress("import TensorFlow", 0, None)
     try:

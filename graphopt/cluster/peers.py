@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from graphopt import tf_private
 from graphopt.cluster.health import ailments, blame
-from graphopt.cluster.tasks import Cluster, Task
+from graphopt.cluster.tasks import MIRRORED_JOBS, Cluster, Task
 from graphopt.errors import ClusterError
 
 _POLL_S = 1.0  # Ctrl-C is seen only between two waits
 _FAREWELL_S = 5.0
+_GONE = "has given up, and its own output says why"
 _rounds = itertools.count()
 
 
@@ -44,21 +45,31 @@ class _Workers(Peers):
 
     def __init__(self, cluster: Cluster, own: Task, timeout_s: float) -> None:
         self._cluster, self._own, self._timeout_s = cluster, own, timeout_s
-        self._tasks = sorted(task for task in cluster.tasks if task.job in ("chief", "worker"))
+        self._tasks = sorted(task for task in cluster.tasks if task.job in MIRRORED_JOBS)
         self.is_first = own == self._tasks[0]
+        self._is_over = False
 
     def share(self, value: Any) -> list[Any]:
-        key, deadline = f"graphopt/{next(_rounds)}", time.monotonic() + self._timeout_s
+        said = self._round([value], self._timeout_s)
+        if gone := {task: _GONE for task, words in said.items() if not words}:
+            self._is_over = True
+            raise ClusterError(blame(self._cluster, gone))
+        return [value for (value,) in said.values()]
+
+    def leave(self) -> None:
+        if not self._is_over:
+            with contextlib.suppress(ClusterError):
+                self._round([], _FAREWELL_S)
+
+    def _round(self, words: list[Any], timeout_s: float) -> dict[Task, list[Any]]:
+        """A worker that says nothing is leaving."""
+        key, deadline = f"graphopt/{next(_rounds)}", time.monotonic() + timeout_s
         try:
-            tf_private.publish(f"{key}{self._own}", json.dumps(value))
-            return [json.loads(self._read(key, task, deadline)) for task in self._tasks]
+            tf_private.publish(f"{key}{self._own}", json.dumps(words))
+            return {task: json.loads(self._read(key, task, deadline)) for task in self._tasks}
         except tf.errors.OpError as error:
             cause = blame(self._cluster, ailments(self._cluster, self._tasks))
             raise ClusterError(f"the workers lost touch: {cause or error.message}") from None
-
-    def leave(self) -> None:
-        with contextlib.suppress(ClusterError):
-            _Workers(self._cluster, self._own, _FAREWELL_S).share(None)
 
     def _read(self, key: str, task: Task, deadline: float) -> str:
         while time.monotonic() < deadline:

@@ -7,21 +7,14 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import wait
 from typing import Any
-from unittest import mock
 
 from graphopt.cluster.health import in_background
-from graphopt.cluster.tasks import Cluster, Task
-from graphopt.config.cluster import MAX_TASKS, ClusterConfig
+from graphopt.cluster.slurm import slurm_tasks
+from graphopt.cluster.tasks import MIRRORED_JOBS, Cluster, Task
+from graphopt.config.cluster import ClusterConfig
 from graphopt.errors import ClusterError, ConfigError
 
 _ADDRESS = re.compile(r"(?:(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9a-fA-F:.]+\]):(\d{1,5})")
-# A batch script has only the job's variables, while TensorFlow's resolver reads the step's.
-_SLURM_STAND_INS = {
-    "SLURM_STEP_NODELIST": "SLURM_JOB_NODELIST",
-    "SLURM_STEP_TASKS_PER_NODE": "SLURM_TASKS_PER_NODE",
-    "SLURM_STEP_NUM_TASKS": "SLURM_NTASKS",
-    "SLURM_PROCID": "SLURM_PROCID",
-}
 
 
 def find_cluster(config: ClusterConfig) -> tuple[Cluster, Task | None]:
@@ -33,6 +26,36 @@ def find_cluster(config: ClusterConfig) -> tuple[Cluster, Task | None]:
     if config.spec == "kubernetes":
         return _from_kubernetes(config), None
     return _checked(config.spec, "cluster.spec"), None
+
+
+def find_workers(config: ClusterConfig) -> tuple[Cluster, Task]:
+    """The mirrored workers, with the one that leads first, and which of them this process is."""
+    if config.spec not in (None, "slurm"):
+        raise ConfigError(
+            "a mirrored worker must know which it is: use TF_CONFIG, or cluster.spec=slurm"
+        )
+    found, own = find_cluster(config)
+    if "ps" in found.spec:
+        raise ConfigError("cluster.strategy=mirrored has no ps tasks, but TF_CONFIG names some")
+    cluster = Cluster({job: found.spec[job] for job in MIRRORED_JOBS if job in found.spec})
+    if own is None or own not in cluster.tasks:
+        raise ConfigError(
+            f"TF_CONFIG's task must be one of its chief and workers, and is {own or 'not given'}"
+        )
+    if config.workers not in (1, len(cluster.tasks)):
+        raise ConfigError(
+            f"cluster.workers={config.workers}, but the cluster has {len(cluster.tasks)}; "
+            "all take part, so leave it out"
+        )
+    return cluster, own
+
+
+def leads(config: ClusterConfig) -> bool:
+    """Where several hosts run the same command, only one should record it."""
+    if not (config.is_mirrored and config.kind == "remote"):
+        return True
+    cluster, own = find_workers(config)
+    return own == cluster.tasks[0]
 
 
 def _checked(spec: Any, source: str) -> Cluster:
@@ -65,32 +88,12 @@ def _from_tf_config() -> tuple[Cluster, Task | None]:
 
 
 def _from_slurm(config: ClusterConfig) -> tuple[Cluster, Task]:
-    import tensorflow as tf
-
-    variables = {}
-    for name, stand_in in _SLURM_STAND_INS.items():
-        variables[name] = os.environ.get(name) or os.environ.get(stand_in, "")
-        if not variables[name]:
-            raise ConfigError(f"cluster.spec=slurm needs a Slurm job: {stand_in} is not set")
-    try:
-        workers = int(variables["SLURM_STEP_NUM_TASKS"]) - config.ps_tasks
-        if workers < 1:
-            raise ConfigError(
-                f"cluster.ps={config.ps_tasks} leaves none of Slurm's tasks for a worker"
-            )
-        with mock.patch.dict(os.environ, variables):
-            resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-                {"ps": config.ps_tasks, "worker": workers},
-                port_base=config.port,
-                # It lists only the tasks that it can give a GPU to, but need not hand them out.
-                gpus_per_node=MAX_TASKS,
-                gpus_per_task=1,
-                auto_set_gpu=False,
-            )
-            spec = resolver.cluster_spec().as_dict()
-    except (RuntimeError, ValueError) as error:
-        raise ConfigError(f"cluster.spec=slurm: {error}") from None
-    return _checked(spec, "Slurm"), Task(*resolver.get_task_info())
+    addresses, own = slurm_tasks(config.port)
+    ps = 0 if config.is_mirrored else config.ps_tasks
+    if ps >= len(addresses):
+        raise ConfigError(f"cluster.ps={ps} leaves none of Slurm's tasks for a worker")
+    cluster = _checked({"ps": addresses[:ps], "worker": addresses[ps:]}, "Slurm")
+    return cluster, Task("ps", own) if own < ps else Task("worker", own - ps)
 
 
 def _from_kubernetes(config: ClusterConfig) -> Cluster:

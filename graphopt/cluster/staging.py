@@ -73,7 +73,7 @@ def worker_copy(graph_def: Any, first: Task, worker: Task) -> Any:
         copy, lambda spec: spec._replace(task=worker.number) if spec.job == first.job else spec
     )
     if copy.library != graph_def.library:
-        _rename_functions(copy, f"_{worker.job}_{worker.number}")
+        rename_functions(copy, f"_{worker.job}_{worker.number}")
     return copy
 
 
@@ -96,7 +96,7 @@ def on_one_host(graph_def: Any, worker: Task) -> Any:
     return copy
 
 
-def _rename_functions(graph_def: Any, suffix: str) -> None:
+def rename_functions(graph_def: Any, suffix: str) -> None:
     names = {function.signature.name for function in graph_def.library.function}
     for function in graph_def.library.function:
         function.signature.name += suffix

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MIRRORED_JOBS = ("chief", "worker")  # an evaluator takes no part in their steps
+
 
 class Task(NamedTuple):
     job: str
@@ -46,3 +48,7 @@ class Cluster:
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def is_loopback(address: str) -> bool:
+    return split_address(address)[0] in ("localhost", "127.0.0.1", "::1")

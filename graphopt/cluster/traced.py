@@ -17,13 +17,15 @@ from graphopt.cluster.variables import as_array
 class Variables:
     """Those that a trace captures, and any `passed` to it. Each replica's copy counts as one."""
 
-    def __init__(self, trace: Any, passed: Iterable[Any] = ()) -> None:
+    def __init__(self, trace: Any, passed: Iterable[Any] = (), skip: Iterable[Any] = ()) -> None:
+        skipped = {handle.ref() for handle in skip}
         given = [part for variable in passed for part in _parts(variable)]
         known = [part for variable in trace.variables for part in _parts(variable)]
         names = {part.handle.ref(): part.name[:-2] for part in (*known, *given)}
         self.handles, self.dtypes, self.labels = [], [], []
         for index, handle in enumerate([*trace.captured_inputs, *(part.handle for part in given)]):
-            if (held := tf_private.variable_behind(handle)) is not None:
+            held = tf_private.variable_behind(handle)
+            if held is not None and handle.ref() not in skipped:
                 self.handles.append(handle)
                 self.dtypes.append(tf.as_dtype(held.dtype))
                 self.labels.append(f"{names.get(handle.ref(), 'unnamed')} (#{index})")

@@ -26,6 +26,7 @@ class ClusterConfig(WorkerConfig):
     """The keys are explained in `conf/cluster/`."""
 
     kind: str = "local"
+    strategy: str = "parameter_server"
     ps: int | None = None
     workers: int = 1
     timeout_s: float = 120.0
@@ -42,9 +43,14 @@ class ClusterConfig(WorkerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("cluster.kind", self.kind, ["local", "remote"])
+        one_of("cluster.strategy", self.strategy, ["parameter_server", "mirrored"])
         within("cluster.ps", self.ps_tasks, 1, MAX_TASKS)
         within("cluster.workers", self.workers, 1, MAX_TASKS)
         within("cluster.timeout_s", self.timeout_s, 1, 86400)
         within("cluster.port", self.port, 1, 65535)
         if self.spec is not None and self.kind == "local":
             raise ConfigError("cluster.spec needs cluster=remote")
+
+    @property
+    def is_mirrored(self) -> bool:
+        return self.strategy == "mirrored"

@@ -33,13 +33,13 @@ def check_settings(config: RunConfig) -> None:
     refuse_new_layouts(config, "the model")
     if config.mode == "optimize" or config.output:
         raise ConfigError(f"{'output' if config.output else 'mode=optimize'}: {_NO_FILE}")
-    if config.cluster.kind == "remote":
+    if config.cluster.kind == "remote" and not config.cluster.is_mirrored:
         raise ConfigError(
-            "a tf.function runs on cluster=local only, since a second coordinator would disturb "
-            "the cluster's own; there, put graphopt.optimize(step) in your program"
+            "with parameter servers a tf.function runs on cluster=local only, since a second "
+            "coordinator would disturb the cluster's own; there, call graphopt.compare in your job"
         )
     if config.timing.trace:
-        raise ConfigError("timing.trace: TensorFlow gives no step trace of a scheduled tf.function")
+        raise ConfigError("timing.trace: TensorFlow gives no step trace of a tf.function")
     if config.workload.batches or getattr(config.workload, "checkpoint", None):
         raise ConfigError(
             "a tf.function takes neither workload.batches nor workload.checkpoint; "

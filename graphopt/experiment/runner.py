@@ -16,6 +16,7 @@ from graphopt.errors import OutputError, VerificationError, WorkloadError
 from graphopt.experiment import summary
 from graphopt.experiment.graph_trial import GraphTrial
 from graphopt.experiment.measuring import measure, target_of, watch
+from graphopt.experiment.mirrored_run import run_mirrored
 from graphopt.experiment.result import (
     Progress,
     RunResult,
@@ -57,12 +58,14 @@ class Runner:
         With `write=False`, `output=` is checked but not written.
         """
         runs, remote = config.mode == "benchmark", None
-        if runs and config.cluster.kind == "remote":
+        if runs and config.cluster.kind == "remote" and not config.cluster.is_mirrored:
             remote, _ = find_cluster(config.cluster)
         elif runs:
             start_launcher()  # it imports TensorFlow while the workload is built
         progress("load", 0, None)
         workload = self._load(config, remote)
+        if config.cluster.is_mirrored:
+            return run_mirrored(workload, config, progress)
         if isinstance(workload, StrategyWorkload):
             return run_on_coordinator(config, progress)
         if config.output:

@@ -33,7 +33,7 @@ def run_on_coordinator(config: RunConfig, progress: Progress) -> RunResult:
 
 
 def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunResult:
-    workload = _prepare(config)
+    workload = prepare(config)
     progress("optimize", 0, None)
     strategy = local_strategy(cluster, workload.partitioner)
     watchdog = Watchdog(cluster, cluster.tasks, Task("worker", 0), config.cluster.timeout_s)
@@ -45,11 +45,12 @@ def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunR
     return measure(trial, outline, trial.needs(), watchdog, config, progress)
 
 
-def _prepare(config: RunConfig) -> StrategyWorkload:
+def prepare(config: RunConfig) -> StrategyWorkload:
+    """Readies a new process for the run."""
     if wants_quiet():
         logging.disable(logging.WARNING)
     if not config.timing.dependency_optimizer:
         tf.config.optimizer.set_experimental_options({"dependency_optimization": False})
-    workload = load_workload(config.workload, target_of(config, None))
+    workload = load_workload(config.workload, replace(target_of(config, None), under_strategy=True))
     assert isinstance(workload, StrategyWorkload)
     return workload

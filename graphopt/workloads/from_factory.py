@@ -1,8 +1,10 @@
-"""`workload=python`: a graph or a `tf.function` that the user's own function builds."""
+"""`workload=python`: a graph, a `tf.function` or a Keras model from the user's own function."""
 
 import inspect
+import re
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,24 +14,41 @@ from graphopt.config.plugins import failure, import_source
 from graphopt.config.workloads import PythonConfig
 from graphopt.errors import ConfigError, GraphOptError, WorkloadError
 from graphopt.workloads.building import distributed_graph, finish
+from graphopt.workloads.keras_step import is_keras_model, keras_step
 from graphopt.workloads.workload import Step, StrategyWorkload, Target, Workload
+
+_NEEDS_EAGER = re.compile(r"eager|numpy|graph (mode|execution)", re.IGNORECASE)
 
 
 def load(config: PythonConfig, target: Target) -> Workload | StrategyWorkload:
     name = config.factory or ""
     factory = _find(name)
     arguments = _arguments(factory, config, target)
-    if "strategy" in arguments:
-        split = tf.distribute.experimental.partitioners.MinSizePartitioner
-        partitioner = split(config.shard_bytes, target.ps) if config.shard_bytes else None
-        return StrategyWorkload(
-            config.name, partial(_step, name, factory, arguments), partitioner, False
-        )
-    if config.shard_bytes:
-        raise WorkloadError(f"workload.shard_bytes: {name} takes no strategy")
+    if "strategy" not in arguments and not target.under_strategy:
+        try:
+            if graph := _graph(name, partial(factory, **arguments), config, target):
+                return graph
+        except WorkloadError as error:
+            if not _makes_keras_model(partial(factory, **arguments), error.__cause__):
+                raise
+    split = tf.distribute.experimental.partitioners.MinSizePartitioner
+    partitioner = split(config.shard_bytes, target.ps) if config.shard_bytes else None
+    return StrategyWorkload(
+        config.name, partial(_step, name, factory, arguments), partitioner, False
+    )
+
+
+def _graph(
+    name: str, build: Callable[[], Any], config: PythonConfig, target: Target
+) -> Workload | None:
+    """None for a Keras model. Only calling the factory tells which it makes."""
     with distributed_graph(config, target):
         with users_code(name):
-            built = factory(**arguments)
+            built = build()
+        if is_keras_model(_parts(built)[0]):
+            return None
+        if config.shard_bytes:
+            raise WorkloadError(f"workload.shard_bytes: {name} takes no strategy")
         fetches, batch = _interpret(built, name)
         # A factory may have made a graph of its own.
         graphs = [fetch.graph for fetch in fetches if not isinstance(fetch, str)]
@@ -37,19 +56,36 @@ def load(config: PythonConfig, target: Target) -> Workload | StrategyWorkload:
             return finish(config, target, fetches, batch, synthetic=False)
 
 
+def _makes_keras_model(build: Callable[[], Any], cause: BaseException | None) -> bool:
+    """Not all can be made in a graph. Others get no second try, which would fill their tables."""
+    frames = traceback.extract_tb(cause.__traceback__) if cause else []
+    if not _NEEDS_EAGER.search(str(cause)) and all("keras/" not in f.filename for f in frames):
+        return False
+    with suppress(Exception):
+        return is_keras_model(_parts(build())[0])
+    return False
+
+
 def _step(name: str, factory: Any, arguments: dict[str, Any], strategy: Any) -> Step:
+    given = {"strategy": strategy} if "strategy" in arguments else {}
     with users_code(name), strategy.scope():
-        built = factory(**{**arguments, "strategy": strategy})
-    function, *rest = built if isinstance(built, tuple | list) and built else [built]
+        function, *rest = _parts(factory(**arguments | given))
+        if is_keras_model(function):
+            return keras_step(name, function, rest, strategy)
     if (
         not hasattr(function, "get_concrete_function")
         or len(rest) > 1
         or not all(map(callable, rest))
     ):
         raise WorkloadError(
-            f"{name} must return a tf.function, or one and a function that makes its dataset"
+            f"{name} must return a tf.function, or one and a function that makes its dataset, "
+            "or a compiled Keras model and its dataset"
         )
     return Step(function, rest[0] if rest else None)
+
+
+def _parts(built: Any) -> list[Any]:
+    return list(built) if isinstance(built, tuple | list) and built else [built]
 
 
 def _find(name: str) -> Any:

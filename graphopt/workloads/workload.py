@@ -19,6 +19,7 @@ class Target:
     deal: int | None = None  # ps tasks for the variables of a file that names none
     remote: bool = False  # the tasks may reach files that this process cannot
     op_libraries: tuple[str, ...] = ()
+    under_strategy: bool = False  # it is already known to be no graph
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,12 @@ class Workload:
 
 class Step(NamedTuple):
     function: Any  # a tf.function, which takes an iterator over the dataset if there is one
-    dataset: Callable[[], Any] | None
+    dataset: Any  # None, a tf.data.Dataset, or a function that makes one
 
 
 @dataclass(frozen=True)
 class StrategyWorkload:
-    """A model that can be built only under a ParameterServerStrategy, and so on a cluster."""
+    """A model that can be built only under a `tf.distribute` strategy, and so on a cluster."""
 
     name: str
     build: Callable[[Any], Step]  # makes a new model under the strategy
