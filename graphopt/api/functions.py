@@ -72,7 +72,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
     autograph_info__ = None  # AutoGraph skips TensorFlow's own classes, and those marked like this
 
     def __init__(self, original: Any, settings: OptimizerConfig) -> None:
-        self.original, self._settings = original, settings
+        self.original, self.settings = original, settings
         self.reports: list[Report] = []
         self._methods: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._caller = threading.local()
@@ -104,33 +104,31 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         return self.original.python_function
 
     def _clone(self, python_function: Any) -> OptimizedFunction:
-        clone = OptimizedFunction(tf_private.clone(self.original, python_function), self._settings)
+        clone = OptimizedFunction(tf_private.clone(self.original, python_function), self.settings)
         clone.reports = self.reports
         return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy wraps a copy of the original, and makes its own traces."""
-        return OptimizedFunction, (self.original, self._settings)
+        return OptimizedFunction, (self.original, self.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            _tracing_with.get() is self._settings
-        ):  # its caller's rewrite takes it in, and knows more
+        if _tracing_with.get() is self.settings:  # its caller's rewrite takes it in, and knows more
             return self.original(*args, **kwargs)
         return self._noting(super().__call__, args, kwargs)
 
     def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
         """This is what `ClusterCoordinator.schedule` asks for, at each call."""
         trace = self._noting(super().get_concrete_function, args, kwargs)
-        if (
-            self._settings.bind_variables
-            and tf.executing_eagerly()
-            and trace.graph in self._unbound
-        ):
+        if tf.executing_eagerly() and trace.graph in self._unbound:
             self._unbound.discard(trace.graph)
-            with attempt(self.name, self._settings):
-                bind_variables(trace)
+            self.bind(trace)
         return trace
+
+    def bind(self, trace: Any) -> None:
+        if self.settings.bind_variables:
+            with attempt(self.name, self.settings):
+                bind_variables(trace)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -139,7 +137,7 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         if not isinstance(bound, tf_private.Function):  # the instance is an argument like any other
             return types.MethodType(self, instance)
         if instance not in self._methods:
-            self._methods[instance] = OptimizedFunction(bound, self._settings)
+            self._methods[instance] = OptimizedFunction(bound, self.settings)
         return self._methods[instance]
 
     def _noting(self, method: Any, args: Any, kwargs: Any) -> Any:
@@ -157,11 +155,11 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         given = self._variables_among(getattr(self._caller, "given", None)) if stand_ins else []
         passed = {a.handle.ref(): b.handle for a, b in zip(stand_ins, given, strict=False)}
         graph = tf.compat.v1.get_default_graph()
-        with _tracing_with.set(self._settings), tf_private.instance_keys_in_blocks(graph):
+        with _tracing_with.set(self.settings), tf_private.instance_keys_in_blocks(graph):
             result = self.original(*args, **kwargs)
         calls = [op for op in graph.get_operations() if op.type in ops.CALLS]
         if calls:
-            self.reports.append(_rewrite_or_keep(self.name, calls[-1], passed, self._settings))
+            self.reports.append(_rewrite_or_keep(self.name, calls[-1], passed, self.settings))
             log(self.name, self.reports[-1])
             if self.reports[-1].changed:
                 self._unbound.add(graph)
