@@ -46,6 +46,14 @@ def assert_same(expected, actual, what=""):
             np.testing.assert_array_equal(new, old, err_msg=what)
 
 
+def snapshot_in(graph, name):
+    """A ref table's snapshot has another name once the table is laid out anew."""
+    try:
+        return graph.get_tensor_by_name(name).name
+    except KeyError:
+        return name.replace(":", "_joined:")
+
+
 class Both:
     """Sessions `stock` and `optimized`, whose variables start out equal."""
 
@@ -95,7 +103,8 @@ class Both:
 
     def state(self, session):
         """Every original variable, read through the tensor that its collection entry names."""
-        return session.run(self._snapshots)
+        snapshots = self._snapshots.items()
+        return session.run({key: snapshot_in(session.graph, name) for key, name in snapshots})
 
     def assert_same_state(self):
         expected, actual = self.state(self.stock), self.state(self.optimized)

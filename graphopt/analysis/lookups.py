@@ -12,6 +12,7 @@ from graphopt.analysis.effects import needs
 from graphopt.analysis.frames import frames
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes, variable_of
+from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node, Tensor
@@ -21,6 +22,7 @@ GATHERS = AXIS_GATHERS | {"GatherNd", "ResourceGatherNd"}
 SPARSE_POOL = re.compile(r"SparseSegment(Sum|Mean|SqrtN)(WithNumSegments)?")
 STITCHES = frozenset({"DynamicStitch", "ParallelDynamicStitch"})
 _KEEP_IDS = frozenset({"Identity", "Reshape", "ExpandDims", "ConcatV2"})
+_READS = ("Identity", "ReadVariableOp")
 
 
 def picks(op: str) -> bool:
@@ -48,7 +50,7 @@ def table_of(node: Node) -> Node | None:
     if not picks(node.op):
         return None
     table = node.inputs[0]
-    while table.node.op in ("Identity", "ReadVariableOp"):
+    while table.node.op in _READS:
         table = table.node.inputs[0]
     is_stored = table.is_handle or table.node.op == "Const"
     return variable_of(table) or (table.node if is_stored else None)
@@ -89,6 +91,20 @@ def _lookups_by_ids(graph: Graph) -> dict[Tensor, list[Node]]:
         if ids := ids_of(graph, node):
             found[ids].append(node)
     return found
+
+
+def is_whole_table(graph: Graph, tensor: Tensor) -> bool:
+    """Whether it is the value of a variable that the graph picks rows from."""
+    source = tensor.node
+    while source.op in _READS:
+        source = source.inputs[0].node
+    views = [source] if source.op in ops.VARIABLES else []
+    for view in views:
+        users = graph.consumers(view.output())
+        if any(picks(user.op) and user.inputs[0].node is view for user in users):
+            return True
+        views += [user for user in users if user.op in _READS]
+    return False
 
 
 def splits_positions(graph: Graph, node: Node) -> bool:

@@ -33,6 +33,7 @@ def declare_meta_graph(graph: Graph, meta: Any) -> None:
         return dict.fromkeys(node for node in found if node)
 
     runnable, named, fed = _strings(meta.saver_def), [], [meta.saver_def.filename_tensor_name]
+    snapshots = []
     for signature in (meta.signature_def[key] for key in sorted(meta.signature_def)):
         runnable += output_names(signature)
         fed += [name for info in signature.inputs.values() for name in _strings(info)]
@@ -41,7 +42,8 @@ def declare_meta_graph(graph: Graph, meta: Any) -> None:
         runnable += collection.node_list.value
         for entry in _entries(key, collection):
             if isinstance(entry, VariableDef):
-                runnable += [entry.initializer_name, entry.snapshot_name]
+                runnable.append(entry.initializer_name)
+                snapshots.append(entry.snapshot_name)
                 named += [entry.variable_name, entry.initial_value_name]
             elif key in _CONTEXTS:
                 named += _strings(entry, skip="values_def")
@@ -49,8 +51,9 @@ def declare_meta_graph(graph: Graph, meta: Any) -> None:
                 runnable += _strings(entry)
                 fed += [entry.filename_tensor_name] if isinstance(entry, SaverDef) else []
     fed += [asset.tensor_info.name for asset in assets_of(meta)]
-    graph.roots.update(nodes(runnable))
-    graph.pinned.update(nodes([*runnable, *named]))
+    graph.snapshots.update(nodes(snapshots).keys() - nodes([*runnable, *named]).keys())
+    graph.roots.update(nodes([*runnable, *snapshots]))
+    graph.pinned.update(nodes([*runnable, *snapshots, *named]))
     graph.declare(feeds=[name for name in fed if nodes([name])])
 
 

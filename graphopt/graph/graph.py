@@ -53,6 +53,7 @@ class Graph:
         self.library = Library(graph_def.library.function) if library is None else library
         self.fetches: dict[Node, None] = {}  # the step, which is what the passes speed up
         self.roots: dict[Node, None] = {}  # all that may be run by name, the fetches included
+        self.snapshots: set[Node] = set()  # roots that only their variable's own entry names
         self.feeds: dict[Tensor, None] = {}
         self.pinned: dict[Node, None] = {}  # all whose names must stay, roots and feeds included
         self.layouts: dict[str, list[Piece]] = {}  # where replaced variables went

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphopt.analysis.lookups import is_whole_table
 from graphopt.analysis.shapes import shapes, static
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.protos import Shape
@@ -76,6 +77,11 @@ class _Packer:
         """Returns what gives the tensor on the receiver, once all is sent."""
         shape = self._shapes.of(tensor)
         is_large = self._shapes.estimated_bytes(tensor) > _STACKED_BYTES
+        dims = static(shape) if self._on_device is None else None
+        if dims and all(dims) and is_whole_table(self._out.graph, tensor):
+            # A restore may have added rows. Grappler would fold in their declared number.
+            opaque = self._out("GuaranteeConst", [-1, *dims[1:]])
+            tensor, shape = self._out("Reshape", tensor, opaque), (None, *dims[1:])
         if self._on_device is None or self._on_device == tensor.dtype:
             return self._add(tensor, shape, is_large)
         bits = self._add(self._out("Bitcast", tensor, type=self._on_device), shape, is_large)

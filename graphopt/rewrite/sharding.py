@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable
 
+import tensorflow as tf
+
 from graphopt.analysis.frames import Frame, frames
 from graphopt.analysis.placement import placement
 from graphopt.graph.devices import Device
@@ -114,11 +116,10 @@ class _Sharder:
 
 def _owner(build: Builder, ids: Tensor, kind: str, count: int, limit: int | None) -> Tensor:
     if ids.dtype.name == "string":
-        owner = build("StringToHashBucketFast", ids, num_buckets=count)
-    elif kind == "mod":
-        owner = build("FloorMod", ids, count)
-    else:  # ids outside the range go to its ends, where the op treats them as it would have
-        owner = build(
-            "ClipByValue", build("FloorDiv", ids, -(-(limit or 1) // count)), 0, count - 1
-        )
-    return build("Cast", owner, DstT="int32")
+        ids, kind = build("StringToHashBucketFast", ids, num_buckets=count), "mod"
+    ids = build.cast(ids, tf.int64)  # their own type may not hold `count` or `limit`
+    if kind == "mod":
+        return build.cast(build("FloorMod", ids, count), tf.int32)
+    # Ids outside the range go to its ends, where the op treats them as it would have.
+    owner = build("FloorDiv", ids, -(-(limit or 1) // count))
+    return build.cast(build("ClipByValue", owner, 0, count - 1), tf.int32)

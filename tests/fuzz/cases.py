@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
+from graphopt.config.optimizer import optimizer_defaults
 from tests.fuzz.graphs import GENERAL, LIMITS, SPARSE
 
-PASSES = ["push_down", "fuse_and_shard", "assign_streams", "fuse_transfers", "coalesce_control"]
+# Every shipped pass, so that a new one joins the search by itself.
+PASSES = {stage: list(optimizer_defaults()[stage]) for stage in ("prepare", "pipeline")}
 SETTINGS = {
     "fuse_and_shard.num_shards": [1, 2, 3, 5],
     "fuse_and_shard.merge_tables": ["true"],
@@ -33,9 +35,10 @@ class Case:
 @st.composite
 def overrides(draw):
     words = ["passes.fuse_and_shard.min_bytes=0"]
-    if draw(st.integers(0, 2)) == 2:
-        order = draw(st.lists(st.sampled_from(PASSES), min_size=2, max_size=6))
-        words.append(f"pipeline=[{','.join(order)}]")
+    for stage, names in PASSES.items():
+        if draw(st.integers(0, 2)) == 2:
+            order = draw(st.lists(st.sampled_from(names), min_size=2, max_size=len(names) + 1))
+            words.append(f"{stage}=[{','.join(order)}]")
     for key, values in SETTINGS.items():
         if draw(st.integers(0, 2)) == 2:
             words.append(f"passes.{key}={draw(st.sampled_from(values))}")

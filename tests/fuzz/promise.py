@@ -17,7 +17,7 @@ from graphopt.graph.protos import copy_of, node_name
 from graphopt.graph.streams import physical, streams_in
 from tests.fuzz.graphs import build
 from tests.fuzz.lookups import ID_RANGE
-from tests.harness import session_config
+from tests.harness import session_config, snapshot_in
 
 v1 = tf.compat.v1
 _ID_OPS = {"FloorMod", "FloorDiv", "Reshape", "Cast", "Unique", "DynamicPartition", "StridedSlice"}
@@ -127,7 +127,8 @@ class Sessions(contextlib.ExitStack):
 
     def require_same_state(self, what):
         names = {name: name for name in self.trial.snapshots}
-        require_same(self.stock.run(names), self.optimized.run(names), f"state after {what}")
+        moved = {name: snapshot_in(self.optimized.graph, name) for name in names}
+        require_same(self.stock.run(names), self.optimized.run(moved), f"state after {what}")
 
     def compare(self, fetches, feed, what, may_refuse=False):
         """Returns the results, or None if there was an error, after which the states may differ."""
@@ -169,7 +170,9 @@ def check(case, target):
     require(_bytes(trial.meta) == before, "the input was changed")
     if case.twice:  # point 5, one half of it a case
         # The state is read by these names, which a new layout's collections no longer list.
-        result.meta_graph_def.collection_def["snapshots"].node_list.value.extend(trial.snapshots)
+        names = {*trial.snapshots, *(name.replace(":", "_joined:") for name in trial.snapshots)}
+        kept = sorted(names & {f"{node.name}:0" for node in result.graph_def.node})
+        result.meta_graph_def.collection_def["snapshots"].node_list.value.extend(kept)
         result = trial.optimize(result.meta_graph_def)
     else:
         again = trial.optimize(trial.meta).meta_graph_def
@@ -247,12 +250,9 @@ def _check_undeclared(trial, both):
     fetch = trial.random.choice([f for f in trial.fetches if tensor.op in upstream([f])])
     feed = trial.batch([fetch, tensor], 3)
     got = both.compare([tensor], feed, f"fetching {tensor.name}", may_refuse=True)
-    # A known gap: the snapshot of a table that was laid out anew keeps its name, to be fetched,
-    # but lookups no longer pass through it. Its feed must be declared.
-    is_gap = trial.relays and tensor.name in trial.snapshots
     # Grappler runs what lies above a call's fed argument, which TensorFlow alone does not.
     is_moot = trial.case.grappler and any("Call" in op.type for op in tensor.consumers())
-    if got and _can_feed(tensor) and not (is_gap or is_moot):
+    if got and _can_feed(tensor) and not is_moot:
         value = got[tensor.name]
         feed[tensor.name] = value + 1 if tensor.dtype.is_floating else np.flip(value)
         got = both.compare([fetch], feed, f"feeding {tensor.name}", may_refuse=True)

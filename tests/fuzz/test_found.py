@@ -26,6 +26,17 @@ def test_lookups_see_a_feed_of_their_tables_snapshot(compare, overrides, feeds):
     assert (got == 7).all()
 
 
+def test_a_feed_of_a_moved_tables_snapshot_fails(compare):
+    with model(2) as graph:
+        ids = v1.placeholder(tf.int64, [None])
+        rows = tf.nn.embedding_lookup(v1.get_variable("table", [6, 2], use_resource=False), ids)
+    with compare(graph, [rows], SHARDS) as both, pytest.raises(TypeError, match="table/read"):
+        both.optimized.run(rows.name, {ids.name: [5], "table/read:0": np.ones((6, 2))})
+    with compare(graph, [rows, "table/read:0"], SHARDS) as both:
+        assert not both.report.layouts
+        both.run({ids: [5], "table/read:0": np.ones((6, 2))})
+
+
 @pytest.mark.parametrize(
     "case",
     [

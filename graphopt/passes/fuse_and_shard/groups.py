@@ -46,6 +46,7 @@ class VariableGroup:
     update: list[Node] = field(default_factory=list)  # in running order
     signature: Hashable = None  # equal for groups that one update can serve together
     views: dict[Tensor, tuple[int, bool]] = field(default_factory=dict)  # (variable, is its handle)
+    bypassed: list[Node] = field(default_factory=list)  # reads that the step will no longer use
     read_on: dict[Node, Device] = field(default_factory=dict)  # where the step joins a dense value
 
 
@@ -85,6 +86,11 @@ class GroupFinder:
         for user in self.users(group):
             if user not in gathers and user not in group.update:
                 self._check_maintenance(user, reading)
+        reads = (view.node for view, (_, is_handle) in group.views.items() if not is_handle)
+        group.bypassed = [read for read in reads if self._needs[read] & reading]
+        for read in filter(self._graph.pinned.__contains__, group.bypassed):
+            if read in self._graph.fetches or read not in self._graph.snapshots:
+                raise NotUnderstood(read, "that its lookups use is fetched by name")
         for member in group.variables:
             check_movable(self._graph, member)
         group.signature = (

@@ -103,6 +103,10 @@ class Relayout:
             for read, device in group.read_on.items():
                 if read.op == "Identity":
                     graph.move(read, device)
+            for read in filter(graph.__contains__, group.bypassed):
+                for role in (graph.roots, graph.pinned):
+                    role.pop(read, None)
+                graph.rename(read, f"{read.name}_joined")  # a feed of it would be ignored
             old_variables += group.variables
         for shard in self._shards.values():
             first, rows, total = shard.slice_of or (shard.pieces[0][0], None, 0)
