@@ -30,7 +30,7 @@ _TRACELESS = re.compile(
     r"Variable(V2)?|VarHandleOp|ReadVariableOp|ResourceGather(Nd)?|VariableShape|Assert"
     r"|VarIsInitializedOp|IsVariableInitialized|Ref(Identity|Enter|Exit|Merge|Switch|NextIteration)"
     r"|(Mutable(Dense)?)?HashTable(OfTensors)?(V2)?|LookupTable(Find|Size|Export)(V2)?"
-    r"|Stack(Push|Pop)?(V2)?|TensorArray.*|Iterator(V2)?"
+    r"|Stack(Push|Pop)?(V2)?|TensorArray.*|Iterator(V2)?|GuaranteeConst"
 )
 # May wait for another step or another worker, or hide an op that does.
 _BLOCKING = re.compile(
@@ -104,13 +104,17 @@ def takes_seeds(op: str) -> bool:
     return known is not None and {attr.name for attr in known.attr} >= {*SEEDS}
 
 
+def is_sampler(op: str) -> bool:
+    return bool(_SAMPLER.fullmatch(op))
+
+
 def is_unseeded(proto: Any) -> bool:
     return takes_seeds(proto.op) and not any(proto.attr[k].i for k in SEEDS if k in proto.attr)
 
 
 def leaves_trace(proto: Any) -> bool:
     """Like `has_effect`, but nobody can tell that an unseeded sampler drew once more."""
-    return has_effect(proto.op) and not (_SAMPLER.fullmatch(proto.op) and is_unseeded(proto))
+    return has_effect(proto.op) and not (is_sampler(proto.op) and is_unseeded(proto))
 
 
 @functools.cache

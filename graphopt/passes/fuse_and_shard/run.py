@@ -15,6 +15,7 @@ from graphopt.passes.fuse_and_shard.relayout import Relayout
 from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
 from graphopt.passes.fuse_and_shard.tables import TableRewriter, bypass_routing
 from graphopt.passes.fuse_and_shard.units import Unit, UnitFinder
+from graphopt.rewrite.cleanup import retire
 from graphopt.rewrite.fixed_point import apply_rules
 from graphopt.rewrite.rules import Rule, load_rules
 
@@ -70,3 +71,4 @@ def _rewrite_tables(
     relayout.move_users()
     folds.apply(report)
     rejoin(graph, report)
+    retire(graph, filter(None, (graph.find(name) for stage in stages for name in stage.hidden)))

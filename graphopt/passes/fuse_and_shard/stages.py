@@ -1,9 +1,9 @@
 """Groups the units that run at the same point of the step, so that they can share their routing."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from graphopt.analysis.effects import needs, union
+from graphopt.analysis.effects import Traces, needs, union
 from graphopt.analysis.frames import Context, frames, run_order
 from graphopt.analysis.joining import join_key, sums_in_any_order
 from graphopt.analysis.placement import placement
@@ -12,6 +12,7 @@ from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport
+from graphopt.passes.fuse_and_shard.samplers import names_to_hide, past_samplers
 from graphopt.passes.fuse_and_shard.units import Unit
 
 
@@ -25,6 +26,7 @@ class Stage:
     needed_by: frozenset[Node]
     units: list[Unit] = field(default_factory=list)
     blocks: list[list[Unit]] = field(default_factory=list)  # lookups that are laid side by side
+    hidden: list[str] = field(default_factory=list)  # nodes that it makes wait for a sampler
 
     @property
     def waits(self) -> list[Node]:
@@ -72,7 +74,7 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
         deepest = max([depth[source] for source in context.prerequisites(node)], default=0)
         depth[node] = deepest + (node in outlets)
 
-    stages: dict[Hashable, Stage] = {}
+    stages: dict[tuple[Hashable, Traces], Stage] = {}
     for unit in units:
         feeders, own = list(_feeders(unit)), _outlets(unit)
         level = max(depth[each.node if isinstance(each, Tensor) else each] for each in feeders)
@@ -92,9 +94,27 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
             roots,
         )
         key = (
-            *(stage.level, stage.kind, stage.dedup, host, joining),
+            *(stage.level, stage.kind, stage.dedup, host, joining.context, roots),
             context.of(unit.output) if unit.output else None,
             unit if unit.kind == "sum" or not roots else None,
         )
-        stages.setdefault(key, stage).units.append(unit)
-    return sorted(stages.values(), key=lambda stage: (stage.level, stage.kind == "update"))
+        stages.setdefault((key, joining.effects), stage).units.append(unit)
+    joined = _join_across_samplers(graph, stages)
+    return sorted(joined, key=lambda stage: (stage.level, stage.kind == "update"))
+
+
+def _join_across_samplers(
+    graph: Graph, stages: dict[tuple[Hashable, Traces], Stage]
+) -> Iterator[Stage]:
+    alike: dict[Hashable, dict[Stage, set[Node]]] = {}
+    for (key, traces), stage in stages.items():
+        others, samplers = past_samplers(graph, traces)
+        alike.setdefault((key, others) if stage.kind == "stitch" else stage, {})[stage] = samplers
+    for group in alike.values():
+        first, *rest = group
+        units = [unit for stage in group for unit in stage.units]
+        lookups = (part.anchor for unit in units for part in unit.parts)
+        if rest and (hidden := names_to_hide(graph, lookups, set().union(*group.values()))):
+            yield replace(first, units=units, hidden=hidden)
+        else:
+            yield from group
