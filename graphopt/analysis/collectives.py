@@ -71,6 +71,8 @@ def chains(graph: Graph) -> dict[Tensor, list[Collective]]:
     """For each ordering token, what takes it, first to last."""
     found: dict[Tensor, list[Collective]] = {n.inputs[TOKEN]: [] for n in graph if is_ordered(n)}
     for node in topological(graph) if found else ():
+        if ops.is_pure(node.op):  # a loop's body only hands its tokens on
+            continue
         for token in dict.fromkeys(tensor for tensor in node.inputs if tensor in found):
             chain, sparse = found[token], sparse_all_reduce(graph, node)
             if sparse and chain and chain[-1].first is sparse.first:

@@ -26,7 +26,7 @@ from graphopt.analysis.collectives import (
 from graphopt.analysis.shapes import constant, shapes
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node
+from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import topological
 from graphopt.passes.fuse_collectives import Settings
 
@@ -204,7 +204,14 @@ def _is_runnable(levels: list[list[int]], awaited: list[Places]) -> bool:
 
 
 def _value_sources(node: Node) -> list[Node]:
-    return [] if node.op in _SHAPE_ONLY else [tensor.node for tensor in node.inputs]
+    return [] if node.op in _SHAPE_ONLY else list(map(_maker, node.inputs))
+
+
+def _maker(tensor: Tensor) -> Node:
+    """A custom gradient passes an all-reduce's inputs and results through one IdentityN."""
+    while tensor.node.op == "IdentityN":
+        tensor = tensor.node.inputs[tensor.port]
+    return tensor.node
 
 
 def _union(sets: Iterable[Places]) -> Places:

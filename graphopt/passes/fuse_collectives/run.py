@@ -97,7 +97,9 @@ class _Fusion:
         order = {node for each in chain for node in each.nodes}
         # The signed message takes the key of stock's, where a worker on another plan will meet it.
         key, own = (chain[p].first.inputs[INSTANCE_KEY] for p in (start, self._messages[start][0]))
-        graph.redirect({key: own, own: key})
+        for node in dict.fromkeys(graph.consumers(key) + graph.consumers(own)):
+            if node in order:  # a loop's body must hand its keys on as it got them
+                graph.substitute(node, {key: own, own: key})
         previous = [chain[start - 1].nodes[-1]] if start else []
         for number, message in enumerate(self._messages[start:], start):
             members = [chain[place] for place in message]
