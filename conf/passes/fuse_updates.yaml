@@ -1,0 +1,2 @@
+enabled: true
+min_bytes: 32768

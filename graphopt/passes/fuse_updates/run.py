@@ -1,0 +1,26 @@
+"""The steps of fuse_updates, in order."""
+
+from graphopt.analysis.updates import accesses
+from graphopt.graph.graph import Graph
+from graphopt.pass_report import PassReport
+from graphopt.passes.fuse_updates import Settings
+from graphopt.passes.fuse_updates.adam import match_adam
+from graphopt.passes.fuse_updates.copies import gather_from_variables, spare_copies
+from graphopt.passes.fuse_updates.fusion import fuse
+from graphopt.passes.fuse_updates.momentum import match_descent, match_momentum
+from graphopt.passes.fuse_updates.rows import divide_rows, gather_first
+from graphopt.passes.fuse_updates.scalars import share_scalars
+from graphopt.passes.fuse_updates.sparse import add_rows, write_rows
+
+
+def run(graph: Graph, settings: Settings, report: PassReport) -> None:
+    if not accesses(graph).by_storage:
+        return
+    share_scalars(graph, report)
+    divide_rows(graph, report)
+    write_rows(graph, settings, report)
+    fuse(graph, [match_adam, match_momentum, match_descent], settings, report)
+    add_rows(graph, settings, report)
+    gather_first(graph, settings, report)
+    gather_from_variables(graph, report)
+    spare_copies(graph, settings, report)
