@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
+from graphopt.config.checks import at_least
+
 
 @dataclass
 class Settings:
     min_bytes: int
+
+    def __post_init__(self) -> None:
+        at_least("passes.fuse_updates.min_bytes", self.min_bytes, 0)

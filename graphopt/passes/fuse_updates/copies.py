@@ -26,12 +26,16 @@ _HAS_DISABLE = 1286  # the graph version of TensorFlow 2.11
 
 def gather_from_variables(graph: Graph, report: PassReport) -> None:
     """A read of a table that only gathers on its own device use becomes gathers from the table."""
-    reads = [n for n in steps_with(graph, READ) if any(picks_rows(graph, u) for u in graph.users(n))]
+    reads = [
+        n for n in steps_with(graph, READ) if any(picks_rows(graph, u) for u in graph.users(n))
+    ]
     if not reads:
         return
     known, uses = Expressions(graph), accesses(graph)
     found = {read: gathers for read in reads if (gathers := _only_gathers(known, read))}
-    waits = (n for each in found.values() for g in each for n in (g.inputs[1].node, *controls_of(g)))
+    waits = (
+        n for each in found.values() for g in each for n in (g.inputs[1].node, *controls_of(g))
+    )
     before = ancestors(waits)
     plans = []
     for read, gathers in found.items():
@@ -133,10 +137,14 @@ def spare_copies(graph: Graph, settings: Settings, report: PassReport) -> None:
 
 def _has_rows(graph: Graph, node: Node) -> bool:
     """A table that this step only reads whole for its rows may be gathered from by another."""
-    return is_by_row(node) or (node.op == READ and any(picks_rows(graph, u) for u in graph.users(node)))
+    return is_by_row(node) or (
+        node.op == READ and any(picks_rows(graph, u) for u in graph.users(node))
+    )
 
 
-def _is_worthwhile(known: Expressions, handle: Tensor, nodes: list[Node], settings: Settings) -> bool:
+def _is_worthwhile(
+    known: Expressions, handle: Tensor, nodes: list[Node], settings: Settings
+) -> bool:
     variable, graph = variable_of(handle), known.graph
     if variable is None or any(node.op == _DISABLE or not known.is_plain(node) for node in nodes):
         return False

@@ -60,7 +60,11 @@ def match_momentum(known: Expressions, write: Node, settings: Settings) -> Fusio
     if known.shapes.rank(push.core) != len(shape) or (dense and known.table_shape(dense) != shape):
         return None
     rows = Sparse(velocity.ids, push.core) if velocity.ids else known.sparse(push.core)
-    if dense and rows and (push.factors or not known.outweighs(dense, rows.ids, settings.min_bytes)):
+    if (
+        dense
+        and rows
+        and (push.factors or not known.outweighs(dense, rows.ids, settings.min_bytes))
+    ):
         rows = None
     if not rows and len(push.factors) > 1:
         raise Unfit("its gradient is scaled more than once")
@@ -102,7 +106,10 @@ def _velocity(known: Expressions, tensor: Tensor) -> _Velocity | None:
     if write.op == ASSIGN:
         terms = sorted(known.terms(write.inputs[1]), key=lambda t: not known.read(t.core, slot))
     elif write.op in SPARSE_ADDS and (decay := last_write(write)) and decay.op == ASSIGN:
-        terms = [known.scaled(decay.inputs[1]), known.scaled(write.inputs[2], SPARSE_ADDS[write.op])]
+        terms = [
+            known.scaled(decay.inputs[1]),
+            known.scaled(write.inputs[2], SPARSE_ADDS[write.op]),
+        ]
         ids, writes = write.inputs[1], [decay, write]
     else:
         return None

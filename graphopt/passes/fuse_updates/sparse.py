@@ -75,9 +75,7 @@ def _change(known: Expressions, write: Node, settings: Settings) -> _Change | No
                 if divisor.node.op != "Sqrt" or divisor.node not in chain:
                     return None
                 change.divisors[divisor] = Table.of(known, divisor)
-        elif not zero.issuperset(node.inputs if node.op in SUMS else tables):
-            continue
-        elif node.op not in SUMS and node.op not in _KEEP_ZERO:
+        elif not zero.issuperset(node.inputs if node.op in SUMS else tables) or (node.op not in SUMS and node.op not in _KEEP_ZERO):
             continue
         zero.add(node.output())
         change.nodes.append(node)
@@ -92,7 +90,9 @@ def _scatter(build: Builder, change: _Change, guards: Guards) -> Node:
     first, *_ = gradients.values()
     ids, sums = summed(build, first.ids, *(rows.values for rows in gradients.values()))
     picked = {tensor: table.rows(build, ids) for tensor, table in change.divisors.items()}
-    values = recomputed(build, change.nodes, picked | dict(zip(gradients, sums, strict=True)))(result)
+    values = recomputed(build, change.nodes, picked | dict(zip(gradients, sums, strict=True)))(
+        result
+    )
 
     if change.nodes:
         # What the chain makes of an untouched row, with the divisors at their worst.
@@ -137,5 +137,7 @@ def add_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
         ids, (values,) = summed(build, node.inputs[1], node.inputs[0])
         op = "TensorScatterSub" if total.op == "Sub" else "TensorScatterAdd"
         column = build("ExpandDims", ids, 1)
-        graph.replace({total: build.node(op, dense, column, values, after=total.controls, fresh=True)})
+        graph.replace(
+            {total: build.node(op, dense, column, values, after=total.controls, fresh=True)}
+        )
         retire(graph, [node])
