@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphopt.analysis.shapes import storage_of
-from graphopt.analysis.updates import ASSIGN, DENSE_ADDS, SPARSE_ADDS, last_write
+from graphopt.analysis.updates import DENSE_ADDS, SPARSE_ADDS, last_write
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_updates import Settings
 from graphopt.passes.fuse_updates.expressions import Expressions, Sparse, summed, zeros
@@ -46,11 +46,10 @@ def match_adam(known: Expressions, write: Node, settings: Settings) -> Fusion | 
         return None
     if not (root := known.operands(below[0], "Sqrt")):
         return None
-    peak, second = _running_maximum(known, root[0])
-    m, v = _average(known, step.core), _average(known, second)
+    m, v = _average(known, step.core), _average(known, root[0])
     if m is None or v is None or m.ids != v.ids:
         return None
-    variables = [write.inputs[0], m.slot, v.slot, *(node.inputs[0] for node in peak)]
+    variables = [write.inputs[0], m.slot, v.slot]
     shape = known.table_shape(variables[0])
     if shape is None or any(known.table_shape(each) != shape for each in variables):
         return None
@@ -97,22 +96,13 @@ def match_adam(known: Expressions, write: Node, settings: Settings) -> Fusion | 
             ]
         # With powers of zero, the op takes the rate as it is.
         scalars = [0, 0, step.coefficient(build, -1), *beta, epsilon]
-        op = "ResourceApplyAdamWithAmsgrad" if peak else "ResourceApplyAdam"
-        return build.node(op, *variables, *scalars, gradient, use_locking=True, after=after)
+        operands = *variables, *scalars, gradient
+        return build.node("ResourceApplyAdam", *operands, use_locking=True, after=after)
 
     gradient = [rows.ids, rows.values, known.source(rows.values)] if rows else [m.target]
     operands = [*gradient, *step.factors, epsilon, m.rate, v.rate]
     assumed = [node for average in (m, v) for node in _constants(known, average.rate)]
-    return Fusion("fused Adam", [*m.writes, *v.writes, *peak, write], operands, build, assumed)
-
-
-def _running_maximum(known: Expressions, tensor: Tensor) -> tuple[list[Node], Tensor]:
-    """For AMSGrad, the write of `peak = max(peak, v)`, and `v`. Else nothing, and the tensor."""
-    write = (read := known.read(tensor)) and last_write(read)
-    if write and write.op == ASSIGN and (pair := known.operands(write.inputs[1], "Maximum")):
-        if known.read(pair[0], write.inputs[0]):
-            return [write], pair[1]
-    return [], tensor
+    return Fusion("fused Adam", [*m.writes, *v.writes, write], operands, build, assumed)
 
 
 def _average(known: Expressions, tensor: Tensor) -> _Average | None:

@@ -75,7 +75,9 @@ def _change(known: Expressions, write: Node, settings: Settings) -> _Change | No
                 if divisor.node.op != "Sqrt" or divisor.node not in chain:
                     return None
                 change.divisors[divisor] = Table.of(known, divisor)
-        elif not zero.issuperset(node.inputs if node.op in SUMS else tables) or (node.op not in SUMS and node.op not in _KEEP_ZERO):
+        elif not zero.issuperset(node.inputs if node.op in SUMS else tables) or (
+            node.op not in SUMS and node.op not in _KEEP_ZERO
+        ):
             continue
         zero.add(node.output())
         change.nodes.append(node)
