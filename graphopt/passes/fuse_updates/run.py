@@ -12,9 +12,14 @@ from graphopt.passes.fuse_updates.rows import divide_rows, gather_first
 from graphopt.passes.fuse_updates.scalars import share_scalars
 from graphopt.passes.fuse_updates.sparse import add_rows, write_rows
 
+_HAS_OPS = 134  # the graph version of TensorFlow 1.15
+
 
 def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     if not accesses(graph).by_storage:
+        return
+    if graph.shell.versions.producer < _HAS_OPS:
+        report.skip(graph.name, "the TensorFlow that wrote it lacks the ops for a fused update")
         return
     share_scalars(graph, report)
     divide_rows(graph, report)

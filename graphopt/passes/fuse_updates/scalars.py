@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes
 from graphopt.analysis.updates import READ
 from graphopt.graph import ops
@@ -34,7 +35,7 @@ def share_scalars(graph: Graph, report: PassReport) -> None:
 
 def _alike(graph: Graph) -> list[list[Node]]:
     """Arithmetic on scalar variables and constants, in groups that are sure to have one value."""
-    known, step = shapes(graph), step_nodes(graph)
+    known, step, where = shapes(graph), step_nodes(graph), placement(graph)
     groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
     meaning: dict[Node, Hashable] = {}
     of_variables: set[Node] = set()
@@ -52,15 +53,16 @@ def _alike(graph: Graph) -> list[list[Node]]:
             continue
         if node.op == READ or any(tensor.node in of_variables for tensor in node.inputs):
             of_variables.add(node)
-        if node.op == READ or node in graph.pinned or node.ties or graph.followers(node):
+        if node.op == READ or node in graph.pinned:
             meaning[node] = node
             continue
         attrs = sorted(
             (name, value.SerializeToString(deterministic=True))
             for name, value in node.proto.attr.items()
+            if name != "_class"
         )
         inputs = tuple(map(meaning_of, node.inputs))
-        group = groups[node.op, node.proto.device, inputs, frozenset(node.controls), *attrs]
+        group = groups[node.op, where[node], inputs, frozenset(node.controls), *attrs]
         group.append(node)
         meaning[node] = group[0]
     return [group for group in groups.values() if group[0] in of_variables]

@@ -139,7 +139,7 @@ def add_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
         ids, (values,) = summed(build, node.inputs[1], node.inputs[0])
         op = "TensorScatterSub" if total.op == "Sub" else "TensorScatterAdd"
         column = build("ExpandDims", ids, 1)
-        graph.replace(
-            {total: build.node(op, dense, column, values, after=total.controls, fresh=True)}
-        )
+        added = build.node(op, dense, column, values, after=total.controls, fresh=True)
+        added.proto.attr.pop("bad_indices_policy", None)  # unknown before TensorFlow 2.18
+        graph.replace({total: added})
         retire(graph, [node])
