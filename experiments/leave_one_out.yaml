@@ -4,9 +4,11 @@ hydra:
   sweeper:
     params:
       pipeline: >-
-        [push_down,fuse_and_shard,assign_streams,fuse_transfers,coalesce_control],
-        [fuse_and_shard,assign_streams,fuse_transfers,coalesce_control],
-        [push_down,assign_streams,fuse_transfers,coalesce_control],
-        [push_down,fuse_and_shard,fuse_transfers,coalesce_control],
-        [push_down,fuse_and_shard,assign_streams,coalesce_control],
-        [push_down,fuse_and_shard,assign_streams,fuse_transfers]
+        [fuse_collectives,push_down,fuse_and_shard,fuse_updates,assign_streams,fuse_transfers,coalesce_control],
+        [push_down,fuse_and_shard,fuse_updates,assign_streams,fuse_transfers,coalesce_control],
+        [fuse_collectives,fuse_and_shard,fuse_updates,assign_streams,fuse_transfers,coalesce_control],
+        [fuse_collectives,push_down,fuse_updates,assign_streams,fuse_transfers,coalesce_control],
+        [fuse_collectives,push_down,fuse_and_shard,assign_streams,fuse_transfers,coalesce_control],
+        [fuse_collectives,push_down,fuse_and_shard,fuse_updates,fuse_transfers,coalesce_control],
+        [fuse_collectives,push_down,fuse_and_shard,fuse_updates,assign_streams,coalesce_control],
+        [fuse_collectives,push_down,fuse_and_shard,fuse_updates,assign_streams,fuse_transfers]
