@@ -1,7 +1,9 @@
-"""Steps at the limits: 16-bit sums, far ids, uneven lengths, grown tables, loops with no turn."""
+"""Steps at the limits: 16-bit sums, far ids, uneven lengths, loops with no turn, and the like."""
 
 import numpy as np
 import tensorflow as tf
+
+from tests.fuzz.lookups import OPTIMIZERS
 
 v1 = tf.compat.v1
 
@@ -61,4 +63,21 @@ def idle_loop(maker):
     return tf.identity(loop[1]), None
 
 
-FORMS = [narrow_sums, uneven_rows, far_bags, grown_tables, idle_loop]
+def sampled_ids(maker):
+    """Each needless draw shows in the next result."""
+    first, second, *_ = _tables(maker, (7, 2), resource=maker.choose(True, False))
+    drawn = tf.random.uniform([4], 0, 7, tf.int64, seed=1)
+    query = tf.tanh(v1.nn.embedding_lookup(first, maker.ids[:, 0]))
+    return tf.matmul(query, v1.nn.embedding_lookup(second, drawn), transpose_b=True), None
+
+
+def busy_kernel(maker):
+    """For `num_shards` to split."""
+    kernel = _tables(maker, (301, 8), resource=maker.choose(True, False))[0]
+    scores = tf.tile(maker.rows, [1, 151])[:, 1:] @ kernel / 100
+    optimizer = maker.random.choice(OPTIMIZERS)()
+    with tf.control_dependencies([scores]):
+        return scores, optimizer.minimize(tf.nn.l2_loss(scores), var_list=[kernel])
+
+
+FORMS = [narrow_sums, uneven_rows, far_bags, grown_tables, idle_loop, sampled_ids, busy_kernel]
