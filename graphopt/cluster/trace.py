@@ -1,5 +1,6 @@
 """The ops of a traced step, as plain data."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -14,7 +15,7 @@ _LABEL = re.compile(r" = (\w+)\((.*)\)$")  # "[memory] name = Type(input, ^contr
 _PORT = re.compile(r"(_S\d+)?(:\d+)?$")  # a tensor from another task arrives as "name_S12"
 # These last for as long as the ops inside them do, or until other workers have answered.
 _WAITS = re.compile(r"(Stateful|Stateless)?(PartitionedCall|While|If|Case)|Collective.*|Nccl.*")
-_FLOATS = {1, 2, 14, 19}  # DT_FLOAT, DT_DOUBLE, DT_BFLOAT16, DT_HALF
+_FLOATS = {1: 4, 2: 8, 14: 2, 19: 2}  # the bytes of DT_FLOAT, DT_DOUBLE, DT_BFLOAT16, DT_HALF
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,13 @@ def _span(stats: Any) -> tuple[int, int]:
     return start, max(start, stats.all_start_nanos + stats.op_end_rel_nanos)
 
 
+def _bytes(result: Any) -> int:
+    """A slice or a shard may lie in a buffer that is larger than itself."""
+    if width := _FLOATS.get(result.dtype % 100):
+        return width * math.prod(int(dimension.size) for dimension in result.shape.dim)
+    return int(result.allocation_description.requested_bytes)
+
+
 def _describe(stats: Any, label: re.Match[str], task: str) -> TracedOp:
     names = (name for name in label[2].split(", ") if name and not name.startswith("^"))
     results = [output.tensor_description for output in stats.output]
@@ -84,7 +92,7 @@ def _describe(stats: Any, label: re.Match[str], task: str) -> TracedOp:
         label[1],
         task,
         tuple(_PORT.sub("", name) for name in names),
-        max((result.allocation_description.requested_bytes for result in results), default=0),
+        max(map(_bytes, results), default=0),
         any(result.dtype % 100 in _FLOATS for result in results),  # a ref type is 100 more
         0.0,
     )

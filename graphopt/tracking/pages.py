@@ -12,6 +12,7 @@ from graphopt.config.schema import flatten
 from graphopt.experiment import summary
 from graphopt.experiment.explain import Explanation
 from graphopt.experiment.explain.loads import host_name
+from graphopt.experiment.explain.skips import node_of
 from graphopt.experiment.explain.study import Study
 from graphopt.experiment.explain.work import Kind
 from graphopt.experiment.ranking import Ranking
@@ -138,15 +139,16 @@ def _transfers_left(study: Study) -> list[dict[str, str]]:
     result = study.result
     causes = {transfer: cause for cause in study.skipped[::-1] for transfer in cause.transfers}
     made = {
-        rewrite.subject.partition(":")[0]: _origin(done, rewrite)
+        node_of(rewrite.subject): _origin(done, rewrite)
         for done in result.report.passes
         for rewrite in done.rewrites
     }
     largest = sorted(result.optimized.transfers, key=lambda transfer: -transfer.bytes)
     rows = []
     for transfer in largest[:MAX_ROWS]:
-        node = transfer.tensor.lstrip("^").partition(":")[0]
-        reason, setting = made.get(node, ("no enabled pass dealt with it", "pipeline"))
+        node = node_of(transfer.tensor)
+        unknown = "a pass made it" if "graphopt/" in node else "no enabled pass dealt with it"
+        reason, setting = made.get(node, (unknown, "pipeline"))
         if cause := causes.get(transfer):
             reason, setting = cause.reason, cause.setting or ""
         rows.append(

@@ -72,9 +72,8 @@ class Record:
     ) -> None:
         """The smallest files go first, in case the disk is nearly full."""
         metrics, tags = result.metrics(), summary.tags(result)
-        advice = [asdict(each) for each in explanation.advice]
-        found = {"metrics": metrics, "tags": tags, "findings": explanation.findings}
-        self.save("result.json", json.dumps(found | {"advice": advice}, indent=2))
+        found = {"metrics": metrics, "tags": tags, **explanation.to_dict()}
+        self.save("result.json", json.dumps(found, indent=2))
         self.save(REPORT, pages.run_page(explanation, self.name, parameters(config), sweep_page))
         passes = [asdict(done) for done in result.report.passes]
         self.save("passes.json", json.dumps(passes, indent=1))

@@ -1,21 +1,29 @@
 """Explanations of real runs. Counts, bytes and names come from the run; times are set here."""
 
+import runpy
 import shlex
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 from graphopt.cluster.trace import shares_of
 from graphopt.config.loading import load_run_config
+from graphopt.experiment import measuring, trial
 from graphopt.experiment.explain import explain
 from graphopt.experiment.explain.work import Kind, Step
-from graphopt.experiment.result import StepTimes
+from graphopt.experiment.result import Speedup, StepTimes
 from tests.experiment.support import QUICK
 
 MODELS = Path(__file__).with_name("advised.py")
 PS_0, PS_1, WORKER = "/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0"
 MB = 1_000_000
+
+
+def config_for(model, *words):
+    factory = f"workload.factory='{MODELS}:{model}'"
+    return load_run_config(["workload=python", factory, *QUICK, "verify.enabled=false", *words])
 
 
 def steady(ms):
@@ -41,9 +49,7 @@ def study(runner):
 
     def study(model, *words):
         if (model, words) not in done:
-            factory = f"workload.factory='{MODELS}:{model}'"
-            quick = ["verify.enabled=false", "timing.enabled=false"]
-            config = load_run_config(["workload=python", factory, *quick, *words])
+            config = config_for(model, "timing.enabled=false", *words)
             result = runner.run(config)
             sides = {s: with_set_times(getattr(result, s)) for s in ("baseline", "optimized")}
             done[model, words] = explain(replace(result, **sides), config)
@@ -74,8 +80,7 @@ def busiest(study):
 
 
 def test_a_timed_run_has_the_one_host_step_and_a_breakdown(runner):
-    factory = f"workload.factory='{MODELS}:many_tables'"
-    config = load_run_config(["workload=python", factory, *QUICK, "verify.enabled=false"])
+    config = config_for("many_tables")
     result = runner.run(config)
     assert len(result.one_host.all_ms) == len(result.baseline.times.all_ms) == 12
     assert result.metrics()["one_host/step_ms"] != result.metrics()["baseline/step_ms"]
@@ -90,18 +95,15 @@ def test_a_timed_run_has_the_one_host_step_and_a_breakdown(runner):
 
 
 def test_the_one_host_step_sends_nothing(runner, monkeypatch):
-    from graphopt.experiment import measuring as module
-
     seen = []
 
-    class Watching(module.Clock):
+    class Watching(measuring.Clock):
         def __init__(self, name, stepper, *rest):
             seen.append(stepper.observe(False))
             super().__init__(name, stepper, *rest)
 
-    monkeypatch.setattr(module, "Clock", Watching)
-    factory = f"workload.factory='{MODELS}:small_variables'"
-    runner.run(load_run_config(["workload=python", factory, *QUICK, "verify.enabled=false"]))
+    monkeypatch.setattr(measuring, "Clock", Watching)
+    runner.run(config_for("small_variables"))
     assert seen[0].transfers == ()
     assert {op.task for op in seen[0].ops} == {WORKER}
     assert len(Step(seen[0].ops).writes) == 24
@@ -126,10 +128,14 @@ def test_a_compute_bound_model_is_told_so_in_one_line(study):
 
 
 def test_an_imbalance_names_the_task_and_the_variable(study):
-    explanation = study("one_large_kernel", "passes.fuse_and_shard.num_shards=2")
+    explanation = study("one_large_kernel")
     assert "ps 0 carries 100% of the ps tasks' bytes" in explanation.findings[-1]
     assert "the variable first" in explanation.findings[-1]
-    assert study("many_tables").study.imbalance is None
+    even = study("one_large_kernel", "passes.fuse_and_shard.num_shards=2")
+    assert even.study.imbalance is None
+    assert "carries 50% of the ps tasks' bytes, 2.06 MB a step" in even.balance
+    assert even.balance.endswith("the variable first.")
+    assert even.study.optimized.step.bytes_read(PS_0)["first"] == 1000 * 256 * 4
     savings = [advice.saves_ms for advice in explanation.advice]
     assert len(savings) > 1
     assert savings == sorted(savings, reverse=True)
@@ -146,17 +152,47 @@ def test_without_a_trace_it_says_what_the_figures_rest_on(study):
 
 @pytest.mark.parametrize(
     ("stock", "ours", "limit", "text"),
-    [(20, 8, 4, "took 75% of"), (20, 3, 4, "beats even"), (20, 20, 19.5, "gain little")],
+    [
+        (20, 8, 4, "took 75% of"),
+        (20, 3, 4, "beats even"),
+        (20, 20, 19.5, "gain little"),
+        (20, 19, 4, "no gain, of the 16.0 ms"),
+    ],
 )
 def test_the_share_of_the_possible_gain(study, stock, ours, limit, text):
-    result = study("one_large_kernel").study.result
+    result = study("many_tables").study.result
     result = replace(
         result,
+        speedup=Speedup(*(stock / ours * factor for factor in (1, 0.9, 1.1))),
         baseline=replace(result.baseline, times=steady(stock)),
         optimized=replace(result.optimized, times=steady(ours)),
         one_host=steady(limit),
     )
     assert text in explain(result, load_run_config()).gain
+
+
+@pytest.mark.parametrize("traced", [True, False])
+def test_work_that_no_trace_shows_is_not_taken_for_waiting(study, traced):
+    """As on a GPU, whose kernels run after their ops return, and in any tf.function."""
+    result = study("small_variables").study.result
+    sides = {
+        name: replace(side, times=steady(ms), ops=side.ops if traced else ())
+        for name, side, ms in (
+            ("baseline", result.baseline, 110),
+            ("optimized", result.optimized, 104),
+        )
+    }
+    explanation = explain(replace(result, **sides, one_host=steady(100)), load_run_config())
+    (line,) = explanation.headlines()
+    assert line.startswith("Compute-bound")
+
+
+def test_a_model_too_large_for_one_host_is_still_timed(runner, monkeypatch):
+    monkeypatch.setattr(trial, "memory_bytes", lambda: 1000)
+    config = config_for("small_variables")
+    result = runner.run(config)
+    assert result.speedup and "one_host/step_ms" not in result.metrics()
+    assert "might not fit in memory" in explain(result, config).gain
 
 
 def test_skips_are_grouped_by_cause_with_the_costliest_first(study):
@@ -171,9 +207,16 @@ def test_ops_that_run_at_once_share_the_time():
     assert shares_of([(0, 10), (6, 10), (20, 21), (5, 5)]) == [8, 2, 1, 0]
 
 
-@pytest.mark.parametrize("model", ["one_large_kernel", "one_busy_table"])
-def test_splitting_the_busy_variable_evens_the_load(follow, model):
-    before, after = follow("Split", model)
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["one_large_kernel"],
+        ["one_busy_table"],
+        ["one_large_kernel", "passes.fuse_and_shard.enabled=false"],  # so the advice is code
+    ],
+)
+def test_splitting_the_busy_variable_evens_the_load(follow, words):
+    before, after = follow("Split", *words)
     assert busiest(after) < 0.6 * busiest(before)
     assert after.imbalance is None
 
@@ -210,3 +253,22 @@ def test_touching_only_the_rows_ends_the_passes_over_the_table(follow, title, mo
 
     before, after = follow(title, model)
     assert written(after) < written(before) / 20
+
+
+def test_a_scheduled_function_is_told_to_take_several_steps_a_call(study, tmp_path):
+    result = replace(study("small_variables").study.result, is_function=True)
+
+    def advice(*words):
+        found = explain(result, load_run_config(list(words))).advice
+        return [each for each in found if "each scheduled call" in each.title]
+
+    (setting,) = advice("workload=criteo_tf2")
+    assert load_run_config(["workload=criteo_tf2", setting.paste]).workload.steps_per_call == 10
+    assert not advice("workload=criteo_tf2", setting.paste)
+
+    (code,) = advice()
+    total = tf.Variable(0)
+    source = tmp_path / "pasted.py"  # AutoGraph reads the source
+    source.write_text(code.paste)
+    runpy.run_path(str(source), {"tf": tf, "step": total.assign_add})["steps"](2)
+    assert total.numpy() == 20

@@ -117,9 +117,9 @@ def test_a_runs_report(opened, result):
     stock, ours, limit = (bar.bounding_box()["width"] for bar in page.locator("#steps i").all())
     assert (ours / stock, limit / stock) == pytest.approx((4 / 8, 3 / 8), abs=0.01)
     assert "80% of the possible gain" in page.inner_text("#findings")
-    assert page.inner_text("#imbalance").endswith(f"for the variable {MARKUP}.")
+    assert page.inner_text("#balance").endswith(f"for the variable {MARKUP}.")
     assert "passes.fuse_transfers.cast=bfloat16" in page.inner_text("#advice")
-    assert cells(page, "#tasks")[0][1:] == ["1.00 → 1.00", "0.00 → 0.00", "7.00 → 3.00"]
+    assert cells(page, "#tasks")[0][1:] == ["1.01 → 1.01", "0.00 → 0.00", "6.99 → 2.99"]
     assert [row[1] for row in cells(page, "#skipped")] == ["1", "3"], "the costliest comes first"
     largest, pack = cells(page, "#left")
     assert largest[0] == f"{MARKUP}:0"

@@ -1,11 +1,13 @@
 """Why a step takes the time that it does, and what to try next. It needs no TensorFlow."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from graphopt.config.run import RunConfig
 from graphopt.experiment.explain import finding
 from graphopt.experiment.explain.advice import Advice, ranked
+from graphopt.experiment.explain.loads import balance
 from graphopt.experiment.explain.remedies import REMEDIES
 from graphopt.experiment.explain.study import Study
 from graphopt.experiment.result import RunResult
@@ -17,6 +19,7 @@ class Explanation:
     findings: list[str]  # the one that matters most comes first
     gain: str | None
     basis: str
+    balance: str | None  # of the ps tasks
     advice: list[Advice]  # by the time that it could save
 
     def headlines(self) -> list[str]:
@@ -31,10 +34,18 @@ class Explanation:
             lines.append(textwrap.indent(best.paste, "    "))
         return lines
 
+    def to_dict(self) -> dict[str, Any]:
+        sides = {"baseline": self.study.stock, "optimized": self.study.optimized}
+        return {
+            "findings": self.findings,
+            "advice": [asdict(each) for each in self.advice],
+            "breakdown_ms": {name: side.times.tasks for name, side in sides.items() if side.times},
+        }
+
 
 def explain(result: RunResult, config: RunConfig) -> Explanation:
     study = Study.of(result)
-    findings = [finding.largest_cost(study)]
+    ours, findings = study.optimized, [finding.largest_cost(study)]
     if study.imbalance and not finding.is_compute_bound(study):
         findings.append(study.imbalance.text)
     return Explanation(
@@ -42,5 +53,6 @@ def explain(result: RunResult, config: RunConfig) -> Explanation:
         list(filter(None, findings)),
         finding.gain_taken(result),
         finding.basis(study),
+        study.imbalance.text if study.imbalance else balance(ours.loads, result, ours.step),
         ranked(REMEDIES, study, config),
     )

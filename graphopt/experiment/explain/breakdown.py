@@ -1,11 +1,18 @@
 """Where the time of a step goes: traced ops, held against the step time without a tracer."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from graphopt.cluster.trace import TracedOp
 from graphopt.experiment.explain.work import Kind, Step
+from graphopt.experiment.result import RunResult
 
 Times = dict[Kind, float]  # in ms; they add up to the median step
+
+UNSEEN = "work that the trace does not show"
+_MOST_TO_START_MS = 0.01  # an op
+_LEAST_UNSEEN_MS = 3.0  # less may be the start of the step
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,27 @@ class Breakdown:
         return sum(ms for kind, ms in self.tasks.get(task, {}).items() if kind != Kind.WAITING)
 
 
+def with_full_costs(ops: tuple[TracedOp, ...], result: RunResult) -> tuple[TracedOp, ...]:
+    """Adds the work that a trace misses, which would otherwise pass for waiting: the start of
+    each op, and a GPU's kernels. Stock on one host waits for nothing, and so shows how much."""
+    stock = result.baseline.ops
+    if not (ops and stock and result.one_host):
+        return ops
+    missed_ms = max(0.0, result.one_host.median_ms - sum(op.ms for op in stock))
+    start_ms = min(missed_ms / len(stock), _MOST_TO_START_MS)
+    ops = tuple(replace(op, ms=op.ms + start_ms) for op in ops)
+    missed_ms -= start_ms * len(stock)
+    if missed_ms < max(_LEAST_UNSEEN_MS, result.one_host.median_ms / 2):
+        return ops
+    return (*ops, TracedOp(UNSEEN, "", _tasks(ops)[0], (), 0, False, missed_ms))
+
+
+def _tasks(ops: Sequence[TracedOp]) -> list[str]:
+    """The one that steps comes first."""
+    counts = Counter(op.task for op in ops)
+    return sorted(counts, key=lambda task: (task.startswith("/job:ps/"), -counts[task]))
+
+
 def break_down(step: Step, step_ms: float) -> Breakdown:
     """Tracing stretches the gaps between ops far more than the ops. So waiting is not read from
     the trace: it is what the ops leave of the timed step."""
@@ -34,8 +62,7 @@ def break_down(step: Step, step_ms: float) -> Breakdown:
     busy: dict[str, Times] = defaultdict(lambda: dict.fromkeys(Kind, 0.0))
     for op, kind in working:
         busy[op.task][kind] += op.ms
-    counts = Counter(op.task for op in step.ops)
-    main, *others = sorted(counts, key=lambda task: (task.startswith("/job:ps/"), -counts[task]))
+    main, *others = _tasks(step.ops)
     path = [main, *sorted(others, key=lambda task: -sum(busy[task].values()))[:1]]
     together = {kind: sum(busy[task][kind] for task in path) for kind in Kind}
     # Ops that were slower under the tracer, or tasks that worked at once, cannot overfill a step.

@@ -6,7 +6,7 @@ from graphopt.experiment.explain.breakdown import Breakdown
 from graphopt.experiment.explain.study import Study
 from graphopt.experiment.explain.work import SEVERAL, Kind
 from graphopt.experiment.result import RunResult
-from graphopt.experiment.summary import alone, size
+from graphopt.experiment.summary import alone, outcome, size
 
 _COMPUTE_BOUND = 0.7  # of the step
 _NOTABLE_BYTES = 0.1  # of a step's
@@ -39,7 +39,7 @@ def largest_cost(study: Study) -> str | None:
             return None
         return (
             f"What is left, {traffic}, costs an estimated {study.wire.total_ms:.1f} of "
-            f"{study.step_ms:.1f} ms{_most_traffic(study)}."
+            f"{study.step_ms:.1f} ms."
         )
     kind = max(times.step, key=times.step.__getitem__)
     if is_compute_bound(study):
@@ -68,6 +68,8 @@ def gain_taken(result: RunResult) -> str | None:
         return "The stock step already runs on one host."
     if stock < _NO_ROOM * limit:
         return f"Stock is about as fast as {where}, so sending less can gain little."
+    if outcome(result.speedup, result.report.changed) != "faster":
+        return f"The run shows no gain, of the {stock - limit:.1f} ms that stock saves {where}."
     if ours < limit:
         return f"The optimized step beats even stock {where}, by {limit - ours:.1f} ms."
     taken = max(0.0, stock - ours) / (stock - limit)
@@ -85,7 +87,7 @@ def basis(study: Study) -> str:
     if study.optimized.times:
         return (
             "Work is each op's median time in traced steps. Waiting is what that leaves of the "
-            "timed step, and includes packing and the start of the step."
+            "timed step: transfers, packing them, and the start of the step."
         )
     missing = "The steps were not timed" if study.optimized.step else "TensorFlow gave no trace"
     sizes = "their bytes" if result.has_bytes else "their sizes as guessed from shapes"

@@ -68,15 +68,10 @@ def find_imbalance(
         return None
     sizes = {task: float(load.bytes) for task, load in loads.items()}
     if task := _overloaded(sizes, _LEAST_BYTES):
-        read = step.bytes_read(task) if step else _sent_whole(side, task)
-        variable = _main_cause(dict(read))
-        text = (
-            f"{host_name(task)} carries {sizes[task] / sum(sizes.values()):.0%} of the ps "
-            f"tasks' bytes, {summary.size(sizes[task])} a step"
-        )
+        variable = _most_read(task, side, step)
         excess = round(sizes[task] - statistics.mean(sizes.values()))
         if result.has_bytes:
-            return Imbalance(task, variable, excess, text + _blame(variable))
+            return Imbalance(task, variable, excess, _carries(task, loads) + _blame(variable))
         if variable:  # its size is known, where those of other transfers are guesses
             text = f"{host_name(task)} sends the most, above all the variable {variable}, whole."
             return Imbalance(task, variable, excess, text)
@@ -93,6 +88,25 @@ def find_imbalance(
         )
         return Imbalance(task, variable, 0, text + _blame(variable))
     return None
+
+
+def balance(loads: dict[str, Load], result: RunResult, step: Step | None) -> str | None:
+    """What there is to say of tasks that have no imbalance."""
+    if len(loads) < 2 or not (result.has_bytes and any(load.bytes for load in loads.values())):
+        return None
+    task = max(loads, key=lambda each: loads[each].bytes)
+    blame = _blame(_most_read(task, result.optimized, step))
+    return f"No task has enough extra load to matter. At most, {_carries(task, loads)}{blame}"
+
+
+def _carries(task: str, loads: dict[str, Load]) -> str:
+    own, total = loads[task].bytes, sum(load.bytes for load in loads.values())
+    share = f"{own / total:.0%} of the ps tasks' bytes"
+    return f"{host_name(task)} carries {share}, {summary.size(own)} a step"
+
+
+def _most_read(task: str, side: Measurement, step: Step | None) -> str | None:
+    return _main_cause(dict(step.bytes_read(task) if step else _sent_whole(side, task)))
 
 
 def _overloaded(amounts: dict[str, float], least_excess: float) -> str | None:
@@ -115,7 +129,7 @@ def _sent_whole(side: Measurement, task: str) -> Counter[str]:
 
 def _main_cause(amounts: dict[str, float]) -> str | None:
     name = max(amounts, key=amounts.__getitem__, default=SEVERAL)
-    return name if name != SEVERAL and 2 * amounts[name] >= sum(amounts.values()) else None
+    return name if name != SEVERAL and 0 < sum(amounts.values()) <= 2 * amounts[name] else None
 
 
 def _blame(variable: str | None) -> str:

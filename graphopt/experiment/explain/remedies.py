@@ -21,6 +21,8 @@ _MANY_TABLES = 4  # of one width, on one task
 _PACKS_A_TASK = 4  # ids, rows, gradients, and word that the update is done
 _LIGHT_STEP_BYTES = 500_000
 _SMALL_MODEL_BYTES = 1 << 30
+_JOIN_TRANSFERS = {"inline_calls", "fuse_and_shard", "fuse_transfers"}
+_JOIN_COLLECTIVES = {"inline_calls", "fuse_collectives"}
 _TABLES, _PACKS = "passes.fuse_and_shard.", "passes.fuse_transfers."
 
 
@@ -36,7 +38,7 @@ def restore_passes(study: Study, config: RunConfig) -> Iterator[Advice]:
         off += missing
     transfers = study.result.optimized.transfers
     spare = len(transfers) - 2 * len({(each.source, each.destination) for each in transfers})
-    if off:
+    if set(off) & (_JOIN_COLLECTIVES if study.result.mirrored else _JOIN_TRANSFERS):
         yield Advice(
             "Turn the default passes back on",
             f"The step still makes {len(transfers):,} {study.messages}, without {', '.join(off)}.",
@@ -71,25 +73,29 @@ def split_the_busy_variable(study: Study, config: RunConfig) -> Iterator[Advice]
     if not (uneven and variable and variable.shape and variable.shape[0] >= tasks):
         return
     title = f"Split {variable.name} over the ps tasks"
-    why = f"All of it is on {host_name(uneven.task)}, for which the other tasks wait."
+    why = f"It makes {host_name(uneven.task)} the busiest. This pays where tasks share no machine."
     saves = uneven.excess_bytes * study.wire.byte_ms
     if result.is_function:
         if isinstance(config.workload, PythonConfig):
             why += " In your job, give the strategy a variable_partitioner (not for Keras 3)."
             yield Advice(title, why, saves, (f"workload.shard_bytes={variable.bytes // tasks}",))
-    elif variable.name not in _tables(study):
-        code = (
-            f"weights = tf.compat.v1.get_variable(\n    {json.dumps(variable.name)}, "
-            f"{list(variable.shape)},\n"
-            f"    partitioner=tf.compat.v1.fixed_size_partitioner({tasks}),\n)"
-        )
-        yield Advice(title, f"{why} This pays where each has a host of its own.", saves, code=code)
-    elif _may_replace_variables(study, config):
+        return
+    sharding, is_table = config.passes.fuse_and_shard, variable.name in _tables(study)
+    is_small = variable.bytes < sharding.min_bytes
+    # A lower `min_bytes` would split every middling table for the sake of one dense variable.
+    can_shard = is_table if is_small else not sharding.num_shards
+    if can_shard and _may_replace_variables(study, config):
         words = [f"{_TABLES}num_shards={tasks}"]
-        if variable.bytes < config.passes.fuse_and_shard.min_bytes:
-            words.append(f"{_TABLES}min_bytes={variable.bytes}")
-        why += " Shards are ranges of rows, so the ids must be spread over the table."
+        words += [f"{_TABLES}min_bytes={variable.bytes}"] * is_small
+        why += " Shards are ranges of rows, so the ids must be spread over the table." * is_table
         yield Advice(title, why, saves, tuple(words))
+    elif not is_table:
+        code = (
+            f"parts = tf.compat.v1.fixed_size_partitioner({tasks})\n"
+            f"weights = tf.compat.v1.get_variable(\n"
+            f"    {json.dumps(variable.name)}, {list(variable.shape)}, partitioner=parts\n)"
+        )
+        yield Advice(title, why, saves, code=code)
 
 
 def halve_the_bytes(study: Study, config: RunConfig) -> Iterator[Advice]:
@@ -159,11 +165,14 @@ def touch_only_the_rows(study: Study, config: RunConfig) -> Iterator[Advice]:
     saves += study.wire.ms([t for t in study.result.optimized.transfers if t.bytes in sizes])
     first = max(large, key=large.__getitem__)
     why = f"Each step passes over every row of {first}, though it looks up few of them."
-    # A penalty's gradient is added to that of the lookup, or joined to it.
-    joins = (op for op in stock.ops if op.type in ("AddN", "ConcatV2", "L2Loss"))
-    if any(
-        op.bytes >= min(sizes) or (op.type == "L2Loss" and op.inputs[0] in large) for op in joins
-    ):
+
+    def is_penalty(op: TracedOp) -> bool:
+        """Its gradient is added to that of the lookup, or joined to it."""
+        if op.type == "L2Loss":
+            return op.inputs[0] in large
+        return op.type in ("AddN", "ConcatV2") and op.bytes >= min(sizes)
+
+    if any(map(is_penalty, stock.ops)):
         code = "penalty = tf.nn.l2_loss(rows)  # the result of the lookup, not the table"
         title = "Penalise only the rows that are looked up"
     else:
@@ -176,7 +185,7 @@ def use_one_ps(study: Study, config: RunConfig) -> Iterator[Advice]:
     ours, loads = study.result.optimized, study.optimized.loads
     fixed = config.cluster.kind == "remote" or isinstance(config.workload, FileConfig)
     light = ours.bytes < _LIGHT_STEP_BYTES and sum(ours.stored_bytes.values()) < _SMALL_MODEL_BYTES
-    if light and not fixed and len(loads) == config.cluster.ps > 1:
+    if light and not fixed and len(loads) == config.cluster.ps_tasks > 1:
         # A pack of two tasks' tensors becomes one message. What travels alone still does.
         messages = [min(load.transfers, _PACKS_A_TASK) for load in loads.values()]
         yield Advice(

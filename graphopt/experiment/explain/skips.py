@@ -1,5 +1,6 @@
 """The rewrites that were not made, grouped by cause."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,8 @@ from graphopt.experiment.explain.breakdown import Breakdown
 from graphopt.experiment.explain.wire import Wire
 from graphopt.experiment.result import RunResult
 from graphopt.pass_report import Transfer
+
+_CALL = re.compile(r"(Func/)?(Stateful)?PartitionedCall(_\d+)?/")  # that runs an optimized function
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ def causes_of(result: RunResult, wire: Wire, times: Breakdown | None) -> list[Ca
     op_ms = times.op_ms if times else {}
 
     def cost(subject: str) -> float:
-        return wire.ms(sent[subject]) + op_ms.get(_node(subject), 0)
+        return wire.ms(sent[subject]) + op_ms.get(node_of(subject), 0)
 
     groups: dict[tuple[str, str | None], list[tuple[str, str]]] = defaultdict(list)
     for done in result.report.passes:
@@ -47,20 +50,22 @@ def _transfers_by_name(result: RunResult) -> defaultdict[str, list[Transfer]]:
     passes expected on the same route, with the same size.
     """
     counted, expected = result.optimized.transfers, result.report.after.transfers
-    counted_names, expected_names = ({each.tensor for each in side} for side in (counted, expected))
+    counted_names = {_CALL.sub("", each.tensor) for each in counted}
+    expected_names = {each.tensor for each in expected}
     missing: dict[Transfer, list[str]] = defaultdict(list)
     for transfer in expected:
         if transfer.tensor not in counted_names:
             missing[replace(transfer, tensor="")].append(transfer.tensor)
     sent: defaultdict[str, list[Transfer]] = defaultdict(list)
     for transfer in counted:
-        tensor, alike = transfer.tensor, missing[replace(transfer, tensor="")]
+        tensor, alike = _CALL.sub("", transfer.tensor), missing[replace(transfer, tensor="")]
         if tensor not in expected_names and alike:
             tensor = alike.pop()
-        for name in {tensor, _node(tensor)}:
+        for name in {tensor, node_of(tensor)}:
             sent[name].append(transfer)
     return sent
 
 
-def _node(subject: str) -> str:
-    return subject.lstrip("^").partition(":")[0]
+def node_of(tensor: str) -> str:
+    """As the passes knew it."""
+    return _CALL.sub("", tensor).lstrip("^").partition(":")[0]

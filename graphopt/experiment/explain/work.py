@@ -52,6 +52,7 @@ class Step:
         for op in ops:
             for source in self._sources(op):
                 self._users[source.name].append(op)
+        self._replaced = sorted(layouts, key=len)
         self._origins: dict[str, str] = {}  # of the variables that replace the user's
         for name, pieces in layouts.items():
             for piece in pieces:
@@ -79,6 +80,8 @@ class Step:
         name = _WRAPPERS.sub("", op.name).strip("/") or op.name
         if name.startswith(_OURS):
             return SEVERAL
+        if replaced := [each for each in self._replaced if name.startswith(f"{each}/")]:
+            return replaced[0]
         forward = re.sub(r"_grad(_\d+)?/.*", "", name)
         return forward.rpartition("/")[0] or self._stock.layer_by_weight(forward) or forward
 
@@ -136,8 +139,8 @@ class Step:
             for source in self._sources(op):
                 unserved[source.name] -= 1
                 owners[source.name].add(owner)
-                apart = _MODEL.fullmatch(source.type) or source in self.writes
-                if not unserved[source.name] and not apart:
+                is_model = _MODEL.fullmatch(source.type) and not source.name.startswith(_OURS)
+                if not (unserved[source.name] or is_model or source in self.writes):
                     todo.append((source, _common(owners[source.name])))
 
     def _follow_lookups(self) -> None:
