@@ -73,7 +73,7 @@ class MirroredWorkers(Cluster):
             raise
 
     def _results(self, timeout_s: float, progress: Listener | None) -> list[Any]:
-        busy = {process.fileno(): task for task, process in self._processes.items()}
+        busy: dict[Any, Task] = {child.fileno(): task for task, child in self._processes.items()}
         results: dict[Task, Any] = {}
         errors: list[Exception] = []
         ended: dict[Task, str] = {}

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import json
 import time
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from graphopt import tf_private
-from graphopt.cluster.health import ailments, blame
+from graphopt.cluster.health import ailments, blame, in_background
 from graphopt.cluster.tasks import MIRRORED_JOBS, Cluster, Task
 from graphopt.errors import ClusterError
 
@@ -64,8 +65,9 @@ class _Workers(Peers):
     def _round(self, words: list[Any], timeout_s: float) -> dict[Task, list[Any]]:
         """A worker that says nothing is leaving."""
         key, deadline = f"graphopt/{next(_rounds)}", time.monotonic() + timeout_s
+        # This has no deadline. Reading it back has one, and shows that it arrived.
+        in_background(partial(tf_private.publish, f"{key}{self._own}", json.dumps(words)))
         try:
-            tf_private.publish(f"{key}{self._own}", json.dumps(words))
             return {task: json.loads(self._read(key, task, deadline)) for task in self._tasks}
         except tf.errors.OpError as error:
             cause = blame(self._cluster, ailments(self._cluster, self._tasks))

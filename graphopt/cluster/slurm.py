@@ -29,10 +29,12 @@ def slurm_tasks(port: int) -> tuple[list[str], int]:
         # Unlike the rank, these two also hold where `srun` deals tasks out to hosts in turn.
         node, slot = os.environ.get("SLURM_NODEID"), os.environ.get("SLURM_LOCALID")
         own = sum(counts[: int(node)]) + int(slot) if node and slot else None
-        return addresses, int(_variable("SLURM_PROCID")) if own is None else own
+        own = int(_variable("SLURM_PROCID")) if own is None else own
+        return addresses, range(len(addresses)).index(own)
     except ValueError:
         raise ConfigError(
-            f"cluster.spec=slurm: cannot read the nodes {nodes:.80} with the tasks {per_node:.80}"
+            f"cluster.spec=slurm: cannot find this task among the nodes {nodes:.80} "
+            f"with the tasks {per_node:.80}"
         ) from None
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 import tensorflow as tf
 
-import graphopt
 from graphopt import tf_private
 from graphopt.cluster.child import Child
 from graphopt.cluster.devices import Needs
@@ -124,7 +124,7 @@ def _check_alike(config: RunConfig, strategy: Any, peers: Peers) -> None:
     settings = flatten({**config.to_dict(), "tracking": {}})
     own = {key: digest(repr(value).encode()) for key, value in settings.items()}
     own |= {
-        "graphopt's version": graphopt.__version__,
+        "graphopt's version": metadata.version("graphopt"),
         "TensorFlow's version": tf.__version__,
         "the number of GPUs": str(strategy.num_replicas_in_sync),
     }

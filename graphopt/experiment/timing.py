@@ -29,8 +29,9 @@ class Clock:
         """Every worker takes these steps at once. Mirrored ones all go by the first's clock."""
         works = [partial(_time_steps, step, numbers) for step in self._stepper.workers]
         start = time.perf_counter()
-        block = self._watchdog.call_all(self._what, works)
-        block, self._last_s = self._peers.share([block, time.perf_counter() - start])[0]
+        own = self._watchdog.call_all(self._what, works)
+        block: list[list[float]]
+        block, self._last_s = self._peers.share([own, time.perf_counter() - start])[0]
         return block
 
     def block(self, numbers: range) -> None:

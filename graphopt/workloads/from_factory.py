@@ -29,7 +29,7 @@ def load(config: PythonConfig, target: Target) -> Workload | StrategyWorkload:
             if graph := _graph(name, partial(factory, **arguments), config, target):
                 return graph
         except WorkloadError as error:
-            if not _makes_keras_model(partial(factory, **arguments), error.__cause__):
+            if not _works_eagerly(partial(factory, **arguments), error.__cause__):
                 raise
     split = tf.distribute.experimental.partitioners.MinSizePartitioner
     partitioner = split(config.shard_bytes, target.ps) if config.shard_bytes else None
@@ -41,11 +41,11 @@ def load(config: PythonConfig, target: Target) -> Workload | StrategyWorkload:
 def _graph(
     name: str, build: Callable[[], Any], config: PythonConfig, target: Target
 ) -> Workload | None:
-    """None for a Keras model. Only calling the factory tells which it makes."""
+    """None for a Keras model or a tf.function. Only calling the factory tells which it makes."""
     with distributed_graph(config, target):
         with users_code(name):
             built = build()
-        if is_keras_model(_parts(built)[0]):
+        if _needs_strategy(built):
             return None
         if config.shard_bytes:
             raise WorkloadError(f"workload.shard_bytes: {name} takes no strategy")
@@ -56,13 +56,13 @@ def _graph(
             return finish(config, target, fetches, batch, synthetic=False)
 
 
-def _makes_keras_model(build: Callable[[], Any], cause: BaseException | None) -> bool:
-    """Not all can be made in a graph. Others get no second try, which would fill their tables."""
+def _works_eagerly(build: Callable[[], Any], cause: BaseException | None) -> bool:
+    """Not every model can be made in a graph. Other faults get no try that would fill tables."""
     frames = traceback.extract_tb(cause.__traceback__) if cause else []
     if not _NEEDS_EAGER.search(str(cause)) and all("keras/" not in f.filename for f in frames):
         return False
     with suppress(Exception):
-        return is_keras_model(_parts(build())[0])
+        return _needs_strategy(build())
     return False
 
 
@@ -82,6 +82,11 @@ def _step(name: str, factory: Any, arguments: dict[str, Any], strategy: Any) -> 
             "or a compiled Keras model and its dataset"
         )
     return Step(function, rest[0] if rest else None)
+
+
+def _needs_strategy(built: Any) -> bool:
+    first = _parts(built)[0]
+    return is_keras_model(first) or hasattr(first, "get_concrete_function")
 
 
 def _parts(built: Any) -> list[Any]:

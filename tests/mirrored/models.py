@@ -34,13 +34,17 @@ def step_and_tables(strategy, dropout=0.0):
     return tf.function(lambda ids: strategy.run(train, [ids])), tables
 
 
+def bits(tables):
+    return [copy.numpy().tobytes() for each in tables for copy in getattr(each, "values", [each])]
+
+
 def batches():
     ids = np.random.default_rng(0).integers(0, ROWS, (50, BATCH))
     return tf.data.Dataset.from_tensor_slices(ids).repeat()
 
 
 def build(strategy, fault=None, dropout=0.0):
-    """`fault` strikes on the last worker only."""
+    """`fault` strikes on one worker only."""
     is_last = getattr(strategy.cluster_resolver, "task_id", 0) == strategy.num_replicas_in_sync - 1
     if is_last and fault == "lost update":
         lose_an_update()
@@ -48,6 +52,10 @@ def build(strategy, fault=None, dropout=0.0):
         os.kill(os.getpid(), signal.SIGKILL)
     step, _ = step_and_tables(strategy, dropout)
     return tf.function(lambda iterator: step.python_function(next(iterator))), batches
+
+
+def without_strategy():
+    return build(tf.distribute.get_strategy())
 
 
 def lose_an_update():
