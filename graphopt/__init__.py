@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from graphopt.analysis.shapes import constant, shapes
     from graphopt.api import optimize, optimize_fit, optimize_graph, session_hook
     from graphopt.cluster.local import LocalCluster
+    from graphopt.cluster.mirrored import MirroredWorkers
     from graphopt.cluster.strategy import local_strategy
+    from graphopt.comparison import compare
     from graphopt.config.registry import register_pass
     from graphopt.graph.streams import stream
     from graphopt.rewrite.builder import Builder
@@ -22,6 +24,8 @@ __all__ = [
     "Builder",
     "GraphOptError",
     "LocalCluster",
+    "MirroredWorkers",
+    "compare",
     "constant",
     "frames",
     "local_strategy",
@@ -40,6 +44,8 @@ __all__ = [
 # Imported on first use, since most load TensorFlow.
 _HOMES = {
     "LocalCluster": "cluster.local",
+    "MirroredWorkers": "cluster.mirrored",
+    "compare": "comparison",
     "local_strategy": "cluster.strategy",
     "optimize": "api",
     "optimize_fit": "api",
