@@ -30,3 +30,15 @@ def test_monitored_session():
     stock, optimized, done = run("monitored_session.py")
     assert optimized == pytest.approx(stock, abs=0.002) and stock < 0.69
     assert "fuse_transfers" in done.stdout
+
+
+def test_mirrored_workers():
+    stock, optimized, done = run("mirrored_workers.py")
+    assert optimized < stock < 0.693  # it goes on learning
+    assert "fuse_collectives: 1" in done.stdout
+
+
+def test_compare():
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "compare.py"], text=True)
+    assert "95% interval" in printed and "rewritten by" in printed and "Verified" in printed
+    assert printed.endswith("has counted: 0\n")
