@@ -134,11 +134,14 @@ class UnitFinder:
         users = dict.fromkeys(u for tensor in split_inputs for u in self._graph.consumers(tensor))
         takers = [user for user in users if (user in match.nodes) != bool(yielded)]
         body = [] if yielded else inner
-        if rule.merge:
-            self._looked_up.add(variable_of(table))
-        elif yielded:
+        if yielded and not rule.merge:
             table = self._table_behind(table, takers)
         part = Part(rule, match, anchor, table, shape or (), body, split_inputs, takers)
+        stays = "stitch" in rule.merge.values() and not self._find_postprocessing(part)
+        if stays and source.op == "Unique":
+            return None  # an optimizer's look at its slot
+        if rule.merge:
+            self._looked_up.add(variable_of(table))
 
         def leaks(node: Node) -> bool:
             outside = [u for u in self._graph.users(node) if u not in match.nodes]
@@ -167,7 +170,7 @@ class UnitFinder:
             reason = "the summed gradient is used away from its table"
         elif not rule.merge and not self._has_whole_rows(part):
             reason = "the update is not known to hold one whole row an id"
-        elif "stitch" in rule.merge.values() and not self._find_postprocessing(part):
+        elif stays:
             reason = "the rows are used on the table's own task"
         if reason:
             self._report.skip(anchor.name, reason)
