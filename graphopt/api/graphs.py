@@ -12,6 +12,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from graphopt.api.fallback import attempt, log
 from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
+from graphopt.compiler.producer import Producer
 from graphopt.config.loading import Source
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import GraphError
@@ -57,21 +58,13 @@ def optimize_graph(
         return _unchanged(graph_def, meta, "GRAPHOPT_DISABLE is set")
     settings = load_settings(overrides, config)
     with attempt("the graph", settings) as tried:
-        editable = Graph(graph_def)
-        if not (fetch_names := _names(fetches)):
-            raise GraphError("fetches is empty: name the ops or tensors that a step runs")
-        roles = {"fetches": fetch_names, "feeds": _names(feeds), "keep": _names(keep)}
-        for role, names in roles.items():
-            try:
-                editable.declare(**{role: names})
-            except GraphError as error:
-                raise GraphError(f"{role}: {error}") from None
-        if meta is not None:
-            declare_meta_graph(editable, meta)
-        report, rewritten, streams = _rewrite(editable, graph_def, meta, settings)
-        new_meta = None if meta is None else to_meta_graph_def(editable, meta, rewritten)
-        log("the graph", report)
-        return Optimized(rewritten, new_meta, report, streams)
+        roles = {"fetches": _names(fetches), "feeds": _names(feeds), "keep": _names(keep)}
+        producer = Producer(graph_def)
+        result = producer.until_it_fits(
+            lambda: _rewrite(_declared(graph_def, meta, roles), graph_def, meta, settings, producer)
+        )
+        log("the graph", result.report)
+        return result
     return _unchanged(graph_def, meta, str(tried.fault))
 
 
@@ -79,13 +72,26 @@ def _unchanged(graph_def: Any, meta: Any, reason: str) -> Optimized:
     return Optimized(graph_def, meta, left_whole("graph", reason), streams_in(graph_def))
 
 
+def _declared(graph_def: Any, meta: Any, roles: dict[str, list[str]]) -> Graph:
+    graph = Graph(graph_def)
+    if not roles["fetches"]:
+        raise GraphError("fetches is empty: name the ops or tensors that a step runs")
+    for role, names in roles.items():
+        try:
+            graph.declare(**{role: names})
+        except GraphError as error:
+            raise GraphError(f"{role}: {error}") from None
+    if meta is not None:
+        declare_meta_graph(graph, meta)
+    return graph
+
+
 def _rewrite(
-    graph: Graph, original: Any, meta: Any, settings: OptimizerConfig
-) -> tuple[Report, Any, int]:
-    """The report, the new GraphDef, and the streams that it needs on each GPU."""
+    graph: Graph, original: Any, meta: Any, settings: OptimizerConfig, producer: Producer
+) -> Optimized:
     library = graph.library
     objects = meta is not None and has_objects(meta)
-    compiler = Compiler(library, settings, portable=objects)
+    compiler = Compiler(library, settings, objects, producer)
     if objects:
         refuse_new_layouts(settings, "the SavedModel")
         signatures = (value for key, value in meta.signature_def.items() if key != INIT_SIGNATURE)
@@ -97,9 +103,11 @@ def _rewrite(
         rewritten = copy_of(original)
     else:
         rewritten = graph.to_graph_def()
+        producer.translate(rewritten)
         if objects:
             keep_function_names(original, rewritten)
-    return report, rewritten, compiler.streams_per_gpu
+    new_meta = None if meta is None else to_meta_graph_def(graph, meta, rewritten)
+    return Optimized(rewritten, new_meta, report, compiler.streams_per_gpu)
 
 
 def _protos(graph: Any) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes, variable_of
 from graphopt.compiler.guard import raises_traffic, withdrawn
 from graphopt.compiler.pipeline import Pipeline
+from graphopt.compiler.producer import Producer
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import ConfigError, GraphError
 from graphopt.formats.function import Argument, Body, colocate_with_resources
@@ -34,15 +35,22 @@ class Compiler:
     without a cluster.
     """
 
-    def __init__(self, library: Library, config: OptimizerConfig, portable: bool = False) -> None:
+    def __init__(
+        self,
+        library: Library,
+        config: OptimizerConfig,
+        portable: bool = False,
+        producer: Producer | None = None,
+    ) -> None:
         self._library, self._config, self._portable = library, config, portable
+        self._producer = producer or Producer()
         self._depth = 0
         self.streams_per_gpu = 1
 
     def graph(self, graph: Graph) -> Report:
         """Rewrites it in place. If the report has no change, go on with the original instead."""
         self.streams_per_gpu, graph.gpus = graph.streams_per_gpu, self._config.cluster.gpus
-        pipeline = Pipeline(graph, self._config)
+        pipeline = Pipeline(graph, self._config, self._producer)
         return self._finish(graph, pipeline, list(pipeline.prepare()))
 
     def callees(self, graph: Graph, names: Collection[str]) -> Report:
@@ -83,7 +91,7 @@ class Compiler:
                 for node in body.nodes:
                     inherit_mark(node.proto, call.proto)
             prepared, devices = [], _devices(graph)
-            pipeline = Pipeline(graph, self._config)
+            pipeline = Pipeline(graph, self._config, self._producer)
             for done in pipeline.prepare():
                 prepared.append(done)
                 if done.only_prepares:  # what it adds is still the user's own placement

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from graphopt.analysis.check import check
 from graphopt.analysis.traffic import stats
 from graphopt.compiler.dump import Dump
+from graphopt.compiler.producer import Producer
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.config.plugins import failure
 from graphopt.config.registry import registered
@@ -17,8 +18,8 @@ from graphopt.pass_report import PassReport, Report
 class Pipeline:
     """The passes on one graph, which they edit in place."""
 
-    def __init__(self, graph: Graph, config: OptimizerConfig) -> None:
-        self._graph, self._config = graph, config
+    def __init__(self, graph: Graph, config: OptimizerConfig, producer: Producer) -> None:
+        self._graph, self._config, self._producer = graph, config, producer
         self._dump = Dump(config.dump, graph) if config.dump else None
         if self._dump:
             self._dump.write("input")
@@ -40,6 +41,9 @@ class Pipeline:
 
     def _run(self, name: str, checked: bool = True) -> PassReport:
         graph, report, settings = self._graph, PassReport(name), self._config.settings(name)
+        if name in self._producer.left_out:
+            report.skip(graph.name, self._producer.left_out[name])
+            return report
         start, version = time.perf_counter(), graph.version
         try:
             registered()[name].function(graph, settings, report)
@@ -49,6 +53,8 @@ class Pipeline:
             raise
         except Exception as error:
             raise PassError(f"the pass {name} {failure(error)}") from error
+        if graph.version != version:
+            self._producer.check(graph, name)
         if graph.version != version and checked:
             self._check(name)
         if graph.version != version and not report.rewrites and not registered()[name].built_in:
