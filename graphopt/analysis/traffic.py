@@ -1,9 +1,10 @@
 """The tensors and control signals that a step sends between devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.folding import Folding
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes
 from graphopt.graph import ops
@@ -61,6 +62,30 @@ def crossings(graph: Graph, place: Callable[[Node], Device] | None = None) -> li
     return list(found.values())
 
 
+def messages(graph: Graph, found: list[Crossing]) -> list[Crossing]:
+    """Those of the crossings that are likely to be sent, after TensorFlow's own optimizations."""
+    folding, sent = Folding(graph), dict[Hashable, Crossing]()
+    for crossing in found:
+        if crossing.is_control:  # Grappler sends one signal for all that a node awaits from a host
+            content: Hashable = _last_to_wait(graph, crossing.users[0])
+        elif folding.is_copied(crossing.tensor):
+            continue
+        else:
+            content = folding.value(crossing.tensor)
+        sent.setdefault((content, crossing.source, crossing.destination), crossing)
+    return list(sent.values())
+
+
+def _last_to_wait(graph: Graph, node: Node) -> Node:
+    """Grappler takes out a group that only passes its signal on to another on the same host."""
+    host = placement(graph).host
+    while node.op == "NoOp" and len(users := graph.users(node)) == 1:
+        if host(users[0]) != host(node):
+            break
+        node = users[0]
+    return node
+
+
 def stats(graph: Graph) -> GraphStats:
     found, size = crossings(graph), shapes(graph).estimated_bytes
     transfers = tuple(
@@ -70,7 +95,7 @@ def stats(graph: Graph) -> GraphStats:
             str(crossing.destination) or "caller",
             0 if crossing.is_control else size(crossing.tensor),
         )
-        for crossing in found
+        for crossing in messages(graph, found)
     )
     control_edges = sum(len(crossing.users) for crossing in found if crossing.is_control)
     return GraphStats(len(graph), control_edges, transfers)

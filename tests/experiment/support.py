@@ -21,6 +21,13 @@ def config_for(model, *words, spec=None):
     return config
 
 
+def assert_cut_was_estimated(result):
+    """`mode=optimize` shows the report's figures, and this run counted them too."""
+    counted = len(result.baseline.transfers) / len(result.optimized.transfers)
+    estimated = len(result.report.before.transfers) / len(result.report.after.transfers)
+    assert result.optimized.counted and 1 / 1.5 <= estimated / counted <= 1.5
+
+
 def node_of(graph_def, name):
     return next(node for node in graph_def.node if name in (node.name, node.op))
 
