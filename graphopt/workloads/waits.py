@@ -60,7 +60,8 @@ def _waiting(op: Any, store: str) -> str:
             f"with the queue {tokens[0]}, which only the job's own chief fills. Export the graph "
             f"with the optimizer that it wraps, {_ONLY_REWRITE}"
         )
+    source = "a staging area" if store == op.name else f"the queue {store}"
     return (
-        f"{op.name} ({op.type}) waits for input from the queue {store}, which the step does not "
+        f"{op.name} ({op.type}) waits for input from {source}, which the step does not "
         f"fill; give its outputs in workload.batches, {_ONLY_REWRITE}"
     )

@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 from pathlib import Path
 
@@ -159,3 +160,14 @@ def test_a_deleted_experiment_is_named(command):
     command.mlflow.delete_experiment(Store.open(config, 60).experiment_id)
     with pytest.raises(OutputError, match="'old' is deleted"):
         Store.open(config, 60)
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m", "passes.fuse_transfers.min_tensors=2,3"]])
+def test_relative_paths_hold_when_hydra_changes_folder(command, sweep):
+    shutil.copy(Path(__file__).with_name("model.py"), "mine.py")
+    words = ["workload.factory=mine.py:build", "output=out/fast.meta", "mode=optimize"]
+    done = command(*sweep, *words, "hydra.job.chdir=true")
+    assert done.status == 0, done.err
+    assert command.file("**/fast.meta") == command.folder / "out" / "fast.meta"
+    assert command.file("**/mlflow.db") == command.folder / "mlflow.db"
+    assert {run.info.status for run in command.runs()} == {"FINISHED"}

@@ -132,6 +132,16 @@ def test_every_experiment_composes(name):
         assert len(set(map(repr, configs))) == len(words)
 
 
+def test_the_search_suits_a_function_too():
+    from graphopt.experiment.function_trial import check_settings
+
+    composer = Composer(["experiment=optuna_search", "workload=criteo_tf2"])
+    swept = Space.of(composer, composer.compose(sweep=True)).swept
+    assert len(swept) == 4
+    for word in (word for words in swept.values() for word in words):
+        check_settings(to_run_config(composer.compose([*composer.words, word])))
+
+
 def test_leave_one_out_covers_the_whole_pipeline():
     composer = Composer(["experiment=leave_one_out"])
     space = Space.of(composer, composer.compose(sweep=True))

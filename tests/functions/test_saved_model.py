@@ -15,6 +15,7 @@ from graphopt.config.loading import load_run_config
 from graphopt.experiment.runner import Runner
 from graphopt.formats.saved_model import read_saved_model
 from graphopt.workloads import Target, load_workload
+from tests.experiment.support import assert_cut_was_estimated
 from tests.functions.support import on_coordinator, transfers
 from tests.harness import assert_same, model, session_config, v1
 
@@ -89,6 +90,7 @@ def models(tmp_path_factory):
         source, output = root / f"v{version}", root / f"fast v{version}"
         save(source, str(root / "words.txt"))
         made[version] = source, output, run(source, "cluster.ps=2", f"output='{output}'")
+        assert read_saved_model(output) != read_saved_model(source)
     (root / "words.txt").unlink()
     return made
 
@@ -98,6 +100,7 @@ def test_the_run_verifies_it_and_keeps_its_files(models, version):
     source, output, result = models[version]
     assert result.verification.tensors > TABLES
     assert len(result.optimized.transfers) <= 0.6 * len(result.baseline.transfers)
+    assert_cut_was_estimated(result)
     assert result.baseline.stored_bytes.keys() == {"/job:ps/task:0", "/job:ps/task:1"}
     for file in [*source.glob("assets/*"), *source.glob("variables/*")]:
         assert filecmp.cmp(file, output / file.relative_to(source), shallow=False)
@@ -147,7 +150,8 @@ def test_a_version_1_model_is_as_fast_under_a_device_setter(models, four_ps):
         feed = {signature.inputs[key].name: value for key, value in INPUTS.items()}
         options = v1.RunOptions(output_partition_graphs=True)
         session.run(signature.outputs["score"].name, feed, options, metadata)
-    assert 0 < len(transfers_in(metadata)) <= len(result.optimized.transfers)
+    made = len(transfers_in(metadata))
+    assert 0 < made <= len(result.optimized.transfers) <= 0.6 * len(result.baseline.transfers)
 
 
 @pytest.mark.parametrize("version", [1, 2])
