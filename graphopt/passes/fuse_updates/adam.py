@@ -8,9 +8,9 @@ from graphopt.analysis.shapes import storage_of
 from graphopt.analysis.updates import DENSE_ADDS, SPARSE_ADDS, last_write
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_updates import Settings
-from graphopt.passes.fuse_updates.expressions import Expressions, Sparse, summed, zeros
+from graphopt.passes.fuse_updates.expressions import Expressions, Scaled, Sparse, zeros
 from graphopt.passes.fuse_updates.fusion import Fusion, Unfit
-from graphopt.passes.fuse_updates.guards import Guards
+from graphopt.passes.fuse_updates.guards import Check, Guards
 from graphopt.rewrite.builder import Builder
 
 # The op takes beta and rounds 1 - beta itself. In float32 that is 1.3e-5 off for 0.999.
@@ -40,9 +40,10 @@ def match_adam(known: Expressions, write: Node, settings: Settings) -> Fusion | 
     outer = known.scaled(write.inputs[1], DENSE_ADDS[write.op])
     if not (ratio := known.operands(outer.core, "RealDiv")):
         return None
-    step = known.scaled(ratio[0], outer.sign)
+    above = known.scaled(ratio[0], outer.sign)
+    step = Scaled(above.sign, above.factor or outer.factor, above.core)
     below = sorted(known.operands(ratio[1], "Add", "AddV2"), key=known.is_scalar)
-    if outer.factors or not below or not known.is_scalar(epsilon := below[1]):
+    if (outer.factor and above.factor) or not below or not known.is_scalar(epsilon := below[1]):
         return None
     if not (root := known.operands(below[0], "Sqrt")):
         return None
@@ -82,7 +83,7 @@ def match_adam(known: Expressions, write: Node, settings: Settings) -> Fusion | 
             values, gradient = _finite_part(build, guards, rows, shape)
             ids, sums = rows.ids, [values, build("Square", values)]
             if densified:
-                ids, sums = summed(build, ids, *sums)
+                ids, sums = rows.summed(build, *sums)
             # The op would square the sum of an id's gradients, so they go in ahead of the decay.
             after = [
                 build.node(
@@ -100,7 +101,7 @@ def match_adam(known: Expressions, write: Node, settings: Settings) -> Fusion | 
         return build.node("ResourceApplyAdam", *operands, use_locking=True, after=after)
 
     gradient = [rows.ids, rows.values, known.source(rows.values)] if rows else [m.target]
-    operands = [*gradient, *step.factors, epsilon, m.rate, v.rate]
+    operands = [*gradient, step.factor, epsilon, m.rate, v.rate]
     assumed = [node for average in (m, v) for node in _constants(known, average.rate)]
     return Fusion("fused Adam", [*m.writes, *v.writes, write], operands, build, assumed)
 
@@ -113,8 +114,8 @@ def _average(known: Expressions, tensor: Tensor) -> _Average | None:
         return None
     change = known.scaled(write.inputs[1], DENSE_ADDS[write.op])
     pair = known.operands(change.core, "Sub")[:: change.sign]
-    if len(change.factors) == 1 and pair and known.read(pair[1], write.inputs[0]):
-        return _Average([write], change.factors[0], pair[0])
+    if change.factor and pair and known.read(pair[1], write.inputs[0]):
+        return _Average([write], change.factor, pair[0])
     return None
 
 
@@ -125,12 +126,11 @@ def _scattered_average(known: Expressions, scatter: Node) -> _Average | None:
         return None
     lost = known.scaled(decay.inputs[1], DENSE_ADDS[decay.op])
     gained = known.scaled(rows, SPARSE_ADDS[scatter.op])
-    if (lost.sign, gained.sign, len(lost.factors), len(gained.factors)) != (-1, 1, 1, 1):
+    if (lost.sign, gained.sign) != (-1, 1) or not lost.factor:
         return None
-    rates = lost.factors[0], gained.factors[0]
-    is_one_rate = rates[0] == rates[1] or known.number(rates[0]) == (known.number(rates[1]) or -1)
+    is_one_rate = known.are_equal(lost.factor, gained.factor)
     if is_one_rate and known.read(lost.core, slot) and known.shapes.rank(ids) == 1:
-        return _Average([decay, scatter], rates[0], gained.core, ids)
+        return _Average([decay, scatter], lost.factor, gained.core, ids)
     return None
 
 
@@ -169,5 +169,5 @@ def _finite_part(
         return [body("SelectV2", is_finite, values, 0), dense]
 
     usual = [(rows.values, len(shape)), (zeros(build, shape, rows.values), len(shape))]
-    checks = [("finite", build("L2Loss", rows.values))]
+    checks: list[Check] = [("finite", build("L2Loss", rows.values))]
     return guards.add(build, checks, usual, [rows.ids, rows.values], split)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 
 import tensorflow as tf
 
 from graphopt.analysis.effects import needs, step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.lookups import table_filled_by
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes, static
 from graphopt.analysis.updates import READ, takes
@@ -16,9 +16,11 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.rewrite.builder import Builder
 
 SCOPE = "graphopt/fuse_updates"
+DENSIFY = "UnsortedSegmentSum"  # what TensorFlow makes IndexedSlices dense with
 SUMS = {"Add": (1, 1), "AddV2": (1, 1), "AddN": (1, 1), "Sub": (1, -1)}
 _ELEMENTWISE = frozenset(
-    {*SUMS, "Identity", "Neg", "Square", "Sqrt", "Rsqrt", "Mul", "RealDiv", "Minimum", "Maximum"}
+    {*SUMS, "Identity", "Neg", "Abs", "Square", "Sqrt", "Rsqrt"}
+    | {"Mul", "RealDiv", "Minimum", "Maximum"}
 )
 _LONGEST_CHAIN = 64
 _LEAST_SAVING = 2  # a table must be this many times its rows for the work by row to pay
@@ -26,16 +28,15 @@ _LEAST_SAVING = 2  # a table must be this many times its rows for the work by ro
 
 @dataclass(frozen=True)
 class Scaled:
-    """`sign` times the scalars `factors` times `core`."""
+    """`sign` times the scalar `factor` times `core`."""
 
     sign: int
-    factors: tuple[Tensor, ...]
+    factor: Tensor | None
     core: Tensor
 
     def coefficient(self, build: Builder, sign: int = 1) -> Tensor:
-        factors = self.factors or (build.constant(1, self.core.dtype),)
-        product = reduce(lambda left, right: build("Mul", left, right), factors)
-        return product if sign == self.sign else build("Neg", product)
+        factor = self.factor or build.constant(1, self.core.dtype)
+        return factor if sign == self.sign else build("Neg", factor)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ class Sparse:
 
     ids: Tensor
     values: Tensor
+    is_checked: bool = False  # a lookup fails on a bad id. If not, a negative one adds nothing
+
+    def summed(self, build: Builder, *values: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The distinct ids, and the sum of each tensor's rows for them."""
+        ids = self.ids if self.is_checked else build("Maximum", self.ids, 0)
+        distinct, segments = build.node("Unique", ids, out_idx=ids.dtype).outputs
+        if not self.is_checked:
+            segments = build("Select", build("Less", self.ids, 0), self.ids, segments)
+        count = build("Size", distinct)
+        return distinct, [build(DENSIFY, each, segments, count) for each in values]
 
 
 class Expressions:
@@ -84,6 +95,12 @@ class Expressions:
         value = constant(self.graph, tensor)
         return float(value) if value is not None and not value.shape else None
 
+    def are_equal(self, one: Tensor | None, other: Tensor | None) -> bool:
+        """Whether they are one scalar, or constants of one value."""
+        if one is None or other is None or one == other:
+            return one == other
+        return self.number(one) is not None and self.number(one) == self.number(other)
+
     def source(self, tensor: Tensor) -> Tensor:
         while tensor.node.op == "Identity" and self.is_plain(tensor.node):
             if tensor.node.inputs[0].is_ref:
@@ -98,17 +115,16 @@ class Expressions:
         return tuple(map(self.source, node.inputs)) if fits else ()
 
     def scaled(self, tensor: Tensor, sign: int = 1) -> Scaled:
-        factors: list[Tensor] = []
+        factor = None
         while True:
             tensor = self.source(tensor)
             pair = sorted(self.operands(tensor, "Mul"), key=self.is_scalar)
             if negated := self.operands(tensor, "Neg"):
                 sign, tensor = -sign, negated[0]
-            elif pair and self.is_scalar(pair[1]) and not self.is_scalar(pair[0]):
-                tensor = pair[0]
-                factors.insert(0, pair[1])
+            elif not factor and [*map(self.is_scalar, pair)] == [False, True]:
+                tensor, factor = pair
             else:
-                return Scaled(sign, tuple(factors), tensor)
+                return Scaled(sign, factor, tensor)
 
     def terms(self, tensor: Tensor, sign: int = 1) -> list[Scaled]:
         """The two terms of a sum or a difference. Else none."""
@@ -127,13 +143,14 @@ class Expressions:
         return node if node.op == READ and (handle is None or takes(node, handle)) else None
 
     def sparse(self, tensor: Tensor) -> Sparse | None:
-        """How TensorFlow makes IndexedSlices dense. It drops the rows of negative ids."""
         node = self.source(tensor).node
-        if node.op != "UnsortedSegmentSum" or not self.is_plain(node) or node.controls:
+        if node.op != DENSIFY or not self.is_plain(node) or node.controls:
             return None
         values, ids, _ = node.inputs
         fits = is_real(values) and not ids.is_ref and self.shapes.rank(ids) == 1
-        return Sparse(ids, values) if fits and self.table_shape(tensor) else None
+        if not fits or not self.table_shape(tensor):
+            return None
+        return Sparse(ids, values, table_filled_by(self.graph, node) is not None)
 
     def chain(self, result: Tensor) -> list[Node]:
         """The elementwise ops that make a table from scalars and tables, each after its inputs."""
@@ -180,14 +197,6 @@ def recomputed(
             copy = build.copy(node, [made.get(tensor, tensor) for tensor in node.inputs])
             made.update(zip(node.outputs, copy.outputs, strict=True))
     return lambda tensor: made.get(tensor, tensor)
-
-
-def summed(build: Builder, ids: Tensor, *values: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The distinct ids, and the sum of each tensor's rows for them. Negative ids add nothing."""
-    distinct, index = build.node("Unique", build("Maximum", ids, 0), out_idx=ids.dtype).outputs
-    segments = build("Select", build("Less", ids, 0), ids, index)
-    count = build("Size", distinct)
-    return distinct, [build("UnsortedSegmentSum", each, segments, count) for each in values]
 
 
 def zeros(build: Builder, shape: tuple[int, ...], like: Tensor) -> Tensor:

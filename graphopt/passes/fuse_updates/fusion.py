@@ -12,7 +12,7 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import ancestors
 from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_updates import Settings
-from graphopt.passes.fuse_updates.expressions import Expressions, is_real, steps_with
+from graphopt.passes.fuse_updates.expressions import DENSIFY, Expressions, is_real, steps_with
 from graphopt.passes.fuse_updates.guards import Guards
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import retire
@@ -26,7 +26,7 @@ class Unfit(Exception):
 class Fusion:
     kind: str
     writes: list[Node]  # the last one follows all the others
-    operands: list[Tensor]  # where the chain ends: the gradient and the scalars
+    operands: Sequence[Tensor | None]  # where the chain ends: the gradient and the scalars
     # Adds the new nodes, to run after those given. Returns the one that runs last.
     build: Callable[[Builder, list[Node], Guards], Node]
     assumed: list[Node] = field(default_factory=list)  # constants whose values it relies on
@@ -69,7 +69,7 @@ def fuse(graph: Graph, matchers: Sequence[Matcher], settings: Settings, report: 
             graph.rewire(node, controls=())
         graph.redirect({}, {node: [done] for node in fusion.stateful})
         retired += [*fusion.chain, *fusion.assumed, *fusion.early]
-        orphans += [tensor.node for tensor in fusion.operands]
+        orphans += [tensor.node for tensor in fusion.operands if tensor]
     retire(graph, retired, orphans)
     guards.finish()
 
@@ -81,7 +81,7 @@ def _trace(known: Expressions, fusion: Fusion) -> None:
     def visit(node: Node) -> bool:
         if node not in fusion.chain:
             fusion.chain[node] = None
-            taken = node.inputs[:2] if node.op == "UnsortedSegmentSum" else node.inputs
+            taken = node.inputs[:2] if node.op == DENSIFY else node.inputs
             inner = [visit(t.node) for t in taken if t not in operands and not t.is_handle]
             if any(inner) or node.op == READ or node in fusion.writes:
                 fusion.stateful[node] = None

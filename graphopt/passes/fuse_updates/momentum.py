@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from graphopt.analysis.updates import ASSIGN, DENSE_ADDS, SPARSE_ADDS, last_write, takes
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_updates import Settings
-from graphopt.passes.fuse_updates.expressions import Expressions, Scaled, Sparse, summed, zeros
-from graphopt.passes.fuse_updates.fusion import Fusion, Unfit
+from graphopt.passes.fuse_updates.expressions import Expressions, Scaled, Sparse, zeros
+from graphopt.passes.fuse_updates.fusion import Fusion
 from graphopt.passes.fuse_updates.guards import Guards
 from graphopt.rewrite.builder import Builder
 
@@ -25,7 +25,7 @@ def match_descent(known: Expressions, write: Node, settings: Settings) -> Fusion
     """`variable -= rate * gradient`."""
     step, variable = known.scaled(write.inputs[1], DENSE_ADDS[write.op]), write.inputs[0]
     shape = known.table_shape(variable)
-    if len(step.factors) != 1 or shape is None or known.table_shape(step.core) != shape:
+    if not step.factor or shape is None or known.table_shape(step.core) != shape:
         return None
     if known.read(step.core, variable):
         return None  # the op would have to copy the variable
@@ -34,7 +34,7 @@ def match_descent(known: Expressions, write: Node, settings: Settings) -> Fusion
         operands = variable, step.coefficient(build, -1), step.core
         return build.node("ResourceApplyGradientDescent", *operands, use_locking=True, after=after)
 
-    return Fusion("fused descent", [write], [step.core, *step.factors], build)
+    return Fusion("fused descent", [write], [step.core, step.factor], build)
 
 
 def match_momentum(known: Expressions, write: Node, settings: Settings) -> Fusion | None:
@@ -49,8 +49,8 @@ def match_momentum(known: Expressions, write: Node, settings: Settings) -> Fusio
         return None
 
     # With scatters, Nesterov's second push is a write of its own, and stays one.
-    nesterov = bool(carried.factors)
-    if nesterov and not _are_equal(known, carried.factors, (velocity.momentum,)):
+    nesterov = bool(carried.factor)
+    if nesterov and not known.are_equal(carried.factor, velocity.momentum):
         return None
     if bool(again) != (nesterov and not velocity.ids):
         return None
@@ -60,14 +60,8 @@ def match_momentum(known: Expressions, write: Node, settings: Settings) -> Fusio
     if known.shapes.rank(push.core) != len(shape) or (dense and known.table_shape(dense) != shape):
         return None
     rows = Sparse(velocity.ids, push.core) if velocity.ids else known.sparse(push.core)
-    if (
-        dense
-        and rows
-        and (push.factors or not known.outweighs(dense, rows.ids, settings.min_bytes))
-    ):
+    if dense and rows and (push.factor or not known.outweighs(dense, rows.ids, settings.min_bytes)):
         rows = None
-    if not rows and len(push.factors) > 1:
-        raise Unfit("its gradient is scaled more than once")
 
     def build(build: Builder, after: list[Node], guards: Guards) -> Node:
         def apply(rate: Tensor, gradient: Tensor, after: list[Node]) -> Node:
@@ -80,7 +74,7 @@ def match_momentum(known: Expressions, write: Node, settings: Settings) -> Fusio
         # The push is linear, so its rows can go in beside a pass that has no gradient.
         ids, values = rows.ids, rows.values
         if dense:
-            ids, (values,) = summed(build, ids, values)
+            ids, (values,) = rows.summed(build, values)
         moved = pushed = build("Mul", values, push.coefficient(build))
         if nesterov:
             moved = build("Mul", pushed, velocity.momentum)
@@ -91,10 +85,10 @@ def match_momentum(known: Expressions, write: Node, settings: Settings) -> Fusio
 
     pushes = [push, *again]
     gradient = [rows.ids, rows.values] if rows else [push.core]
-    twins = [*carried.factors, *(factor for each in again for factor in each.factors)]
+    twins = [each.factor for each in (carried, *again) if each.factor]
     gradient += [each.core for each in pushes[1:] if not rows]
     gradient += [s.values for each in again if rows and (s := known.sparse(each.core))]
-    operands = [*gradient, *push.factors, velocity.momentum, *twins]
+    operands = [*gradient, push.factor, velocity.momentum, *twins]
     assumed = [each.node for each in (velocity.momentum, *twins) if each.node.op == "Const"]
     return Fusion("fused momentum", [*velocity.writes, write], operands, build, assumed)
 
@@ -116,20 +110,13 @@ def _velocity(known: Expressions, tensor: Tensor) -> _Velocity | None:
     if not terms or (ids and known.shapes.rank(ids) != 1):
         return None
     kept, push = terms
-    if kept.sign > 0 and len(kept.factors) == 1 and known.read(kept.core, slot):
-        return _Velocity(writes, kept.factors[0], push, ids)
+    if kept.sign > 0 and kept.factor and known.read(kept.core, slot):
+        return _Velocity(writes, kept.factor, push, ids)
     return None
 
 
-def _are_equal(known: Expressions, some: tuple[Tensor, ...], others: tuple[Tensor, ...]) -> bool:
-    return len(some) == len(others) and all(
-        one == other or (known.number(one) is not None and known.number(one) == known.number(other))
-        for one, other in zip(some, others, strict=True)
-    )
-
-
 def _is_same_push(known: Expressions, one: Scaled, other: Scaled) -> bool:
-    if one.sign != other.sign or not _are_equal(known, one.factors, other.factors):
+    if one.sign != other.sign or not known.are_equal(one.factor, other.factor):
         return False
     first, second = known.sparse(one.core), known.sparse(other.core)
     if first and second and first.ids == second.ids:

@@ -45,12 +45,24 @@ class Table:
     def is_stored(self) -> bool:
         return all(source.node.op == READ for source in self.sources)
 
+    @property
+    def is_root(self) -> bool:
+        """A root, or a root plus a scalar, is at its least where what is under it is."""
+        return any(node.op == "Sqrt" for node in self._rising()[1])
+
     def rows(self, build: Builder, ids: Tensor) -> Tensor:
         picked = {source: build.gather(source, ids) for source in self.sources}
         return recomputed(build, self.chain, picked)(self.result)
 
     def least(self, build: Builder) -> Tensor:
         """Its smallest element, or NaN. Ops that keep the order are applied to that one alone."""
+        tensor, rising = self._rising()
+        whole = recomputed(build, [node for node in self.chain if node not in rising], {})(tensor)
+        smallest = build("Min", build("Reshape", whole, [-1]), 0)
+        return recomputed(build, rising, {tensor: smallest})(self.result)
+
+    def _rising(self) -> tuple[Tensor, list[Node]]:
+        """The last ops of the chain that keep the elements' order, and the table before them."""
         tables = {*self.sources, *(node.output() for node in self.chain)}
         tensor, rising = self.result, list[Node]()
         while tensor.node in self.chain and tensor.node.op in ("Identity", "Sqrt", "Add", "AddV2"):
@@ -58,9 +70,7 @@ class Table:
                 break
             rising.insert(0, tensor.node)
             tensor = taken[0]
-        whole = recomputed(build, [node for node in self.chain if node not in rising], {})(tensor)
-        smallest = build("Min", build("Reshape", whole, [-1]), 0)
-        return recomputed(build, rising, {tensor: smallest})(self.result)
+        return tensor, rising
 
 
 def gather_first(graph: Graph, settings: Settings, report: PassReport) -> None:

@@ -10,7 +10,7 @@ from graphopt.passes.fuse_updates.fusion import fuse
 from graphopt.passes.fuse_updates.momentum import match_descent, match_momentum
 from graphopt.passes.fuse_updates.rows import divide_rows, gather_first
 from graphopt.passes.fuse_updates.scalars import share_scalars
-from graphopt.passes.fuse_updates.sparse import add_rows, write_rows
+from graphopt.passes.fuse_updates.sparse import add_rows, carry_rows, reduce_rows, write_rows
 
 _HAS_OPS = 134  # the graph version of TensorFlow 1.15
 
@@ -22,6 +22,8 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
         report.skip(graph.name, "the TensorFlow that wrote it lacks the ops for a fused update")
         return
     share_scalars(graph, report)
+    reduce_rows(graph, settings, report)
+    carry_rows(graph, settings, report)
     divide_rows(graph, report)
     write_rows(graph, settings, report)
     fuse(graph, [match_adam, match_momentum, match_descent], settings, report)
