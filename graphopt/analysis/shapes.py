@@ -28,6 +28,7 @@ _HINTS = ("_output_shapes", "_class", "_input_shapes")
 _FOLDED_ELEMENTS = 1024
 _ARITHMETIC: dict[str, Any] = {
     "Identity": lambda value: value,
+    "Cast": lambda value: value,
     "Add": np.add,
     "AddV2": np.add,
     "Sub": np.subtract,
@@ -226,7 +227,7 @@ def constant(graph: Graph, tensor: Tensor, depth: int = 4) -> NDArray[Any] | Non
     if any(operand is None for operand in operands):
         return None
     with np.errstate(all="ignore"):
-        return np.asarray(_ARITHMETIC[node.op](*operands))
+        return np.asarray(_ARITHMETIC[node.op](*operands)).astype(tensor.dtype.as_numpy_dtype)
 
 
 @functools.lru_cache(1024)

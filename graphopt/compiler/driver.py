@@ -11,7 +11,7 @@ from graphopt.analysis.collectives import sparse_all_reduce
 from graphopt.analysis.effects import Nodes, Traces, effects, needs, step_nodes
 from graphopt.analysis.lowering import lowered
 from graphopt.analysis.placement import placement
-from graphopt.analysis.shapes import shapes, variable_of
+from graphopt.analysis.shapes import constant, shapes, variable_of
 from graphopt.compiler.guard import raises_traffic, withdrawn
 from graphopt.compiler.pipeline import Pipeline
 from graphopt.compiler.producer import Producer
@@ -205,7 +205,11 @@ def _first_user(graph: Graph, handle: Node) -> Node:
 
 def _describe(graph: Graph, tensor: Tensor) -> Argument:
     if tensor.dtype != tf.resource:
-        return Argument(shapes(graph).of(tensor))
+        # A sparse gradient enters a branch with its table's shape, as under loss scaling.
+        is_shape = graph.closed and tensor.dtype.is_integer and shapes(graph).rank(tensor) == 1
+        return Argument(
+            shapes(graph).of(tensor), value=constant(graph, tensor) if is_shape else None
+        )
     where = placement(graph)
     device = str(where[tensor.node]) if tensor.node.op not in ops.FUNCTIONAL else ""
     if (variable := variable_of(tensor)) is None:

@@ -26,6 +26,7 @@ class Argument:
     device: str = ""  # where a resource lives; empty for wherever the function is called
     variable_dtype: int = 0  # set if it is a variable's handle
     shared_name: str = ""  # equal for two handles of one variable
+    value: Any = None  # an array, if it is a constant
 
 
 class Body:
@@ -41,7 +42,7 @@ class Body:
         if len(arguments) != len(signature.input_arg) or signature.attr:
             raise GraphError(f"the function {signature.name!r} does not fit its call")
         graph_def = GraphDef()
-        graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
+        graph_def.versions.producer = library.producer or tf.version.GRAPH_DEF_VERSION
         graph_def.library.function.extend(library.used_by(function.node_def))
         graph_def.node.extend(map(_stand_in, signature.input_arg, arguments, strict=False))
         graph_def.node.extend(function.node_def)
@@ -160,6 +161,10 @@ def colocate_with_resources(
 def _stand_in(arg: Any, known: Argument) -> Any:
     proto = NodeDef(name=arg.name, op="Placeholder", device=known.device)
     proto.attr["dtype"].type = known.variable_dtype or arg.type
+    if known.value is not None:
+        proto.op = "Const"
+        proto.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(known.value))
+        return proto
     proto.attr["shape"].shape.CopyFrom(tf.TensorShape(known.shape).as_proto())
     if known.variable_dtype:
         proto.op = "VarHandleOp"

@@ -50,7 +50,9 @@ class Graph:
         self.portable = False  # any worker may run it, outside a session, so it names none
         self.gpus: int | None = None  # on each worker, where that is known
         # Shared with the graphs of its functions, so it may hold more than this graph calls.
-        self.library = Library(graph_def.library.function) if library is None else library
+        if library is None:
+            library = Library(graph_def.library.function, graph_def.versions.producer)
+        self.library = library
         self.fetches: dict[Node, None] = {}  # the step, which is what the passes speed up
         self.roots: dict[Node, None] = {}  # all that may be run by name, the fetches included
         self.snapshots: set[Node] = set()  # roots that only their variable's own entry names

@@ -18,8 +18,9 @@ _KEEP_MARKS = ("_noinline", "_implements", "api_implements")
 class Library(dict[str, Any]):
     """FunctionDefs by name."""
 
-    def __init__(self, functions: Iterable[Any] = ()) -> None:
+    def __init__(self, functions: Iterable[Any] = (), producer: int | None = None) -> None:
         super().__init__((function.signature.name, function) for function in functions)
+        self.producer = producer  # the version of the graph that holds them, if it is a file's
 
     def add(self, function: Any) -> str:
         """Names a rewritten function after its contents, so that no two versions share a name."""
