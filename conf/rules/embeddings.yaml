@@ -35,6 +35,18 @@ rules:
     dedup: true
     yields: {unique: ids, total: values}
 
+  # Keras 3's momentum scales the rows beside the table, and then makes them dense.
+  scaled_gradient:
+    match:
+      dense: UnsortedSegmentSum(scaled, ids, rows)
+      scaled: Mul(values, rate) | Mul(rate, values)
+    where:
+      dense: {fills: table}
+      scaled: {beside: dense}
+      rate: {rank: 0}
+    split: {table: table, ids: id, values: row, rate: broadcast, rows: broadcast}
+    dedup: true
+
   # A penalty on a table makes its gradient dense, which push_down does beside the table.
   dense_gradient:
     match:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from graphopt.analysis.effects import step_nodes
 from graphopt.analysis.placement import placement
+from graphopt.graph import ops
 from graphopt.graph.graph import Graph
+from graphopt.graph.node import Tensor
 from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard import Settings
 from graphopt.passes.fuse_and_shard.columns import rejoin, side_by_side
@@ -47,10 +49,31 @@ def _rewrite_tables(
     relayout = Relayout(graph, shards)
     rewriter = TableRewriter(graph, relayout, report)
 
+    matched = {node for unit in units for part in unit.parts for node in part.match.nodes}
+
+    def is_there(tensors: list[Tensor], unit: Unit) -> bool:
+        return len({where.host(t.node) for t in (*tensors, *(p.table for p in unit.parts))}) == 1
+
+    def needs_each_row(unit: Unit) -> bool:
+        """Keras 3 squares a gradient's rows beside the table, before it sums them."""
+        rows = [tensor for tensors in unit.rows.values() for tensor in tensors]
+        near = [n for t in rows for n in (t.node, *graph.consumers(t)) if n not in matched]
+        squares = [node.output() for node in near if node.op == "Square"]
+        return any(is_there([t], unit) and not is_there([*t.node.inputs], unit) for t in squares)
+
     def gains(unit: Unit, stage: Stage) -> bool:
         if any(relayout.spans(part) for part in unit.parts):
             return True
         if unit.parts[0].anchor not in step or unit.kind == "sum":
+            return False
+        if (
+            unit.kind == "update"
+            and unit.ids[0].node.op in ops.BRANCHES
+            and is_there(unit.ids, unit)
+        ):
+            return False  # a step of an optimizer's own work
+        if unit.kind == "update" and needs_each_row(unit):
+            report.skip(unit.subject, "the optimizer works on each repeat of an id, so all cross")
             return False
         if any(where.host(t.node) != where.host(unit.ids[0].node) for t in unit.inputs):
             report.skip(unit.subject, "its gradient is made away from its ids")

@@ -234,7 +234,7 @@ class TableRewriter:
         for node in part.body:  # the route has brought the rows to the table
             if self._where.host(node) != self._where.host(part.table.node):
                 self._graph.move(node, self._where[part.table.node].cpu)
-        self._shapes.forget(part.body)
+        self._shapes.forget(node for node in part.body if node is not part.anchor)
 
     def _as_rows(self, build: Builder, tensor: Tensor, part: Part) -> Tensor:
         shape, row = self._shapes.of(tensor), part.shape[1:]

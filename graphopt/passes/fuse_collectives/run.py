@@ -13,7 +13,7 @@ from graphopt.analysis.collectives import (
     chains,
     is_ordered,
 )
-from graphopt.analysis.shapes import constant
+from graphopt.analysis.shapes import Shapes, constant
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport
@@ -38,6 +38,7 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
             report.skip(first, "the replicas do not run the same collectives")
         else:
             _Fusion(graph, replicas, settings, report).run()
+            graph.facts.pop(Shapes, None)  # the stock exchange hid the shapes of its results
 
 
 def _groups(graph: Graph) -> dict[Hashable, list[Chain]]:
