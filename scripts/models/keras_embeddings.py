@@ -21,11 +21,20 @@ FLAVOURS = {
 }
 
 
-def build(strategy, optimizer="Adagrad", flavour="keras", scale=1, batch=256, l2=0.0, options=None):
+def build(
+    strategy,
+    optimizer="Adagrad",
+    flavour="keras",
+    scale=1,
+    tables=TABLES,
+    batch=256,
+    l2=0.0,
+    options=None,
+):
     """`scale` multiplies each table's rows, and `options` go to the optimizer."""
     library, optimizers = FLAVOURS[flavour]
     rows = int(ROWS * scale)
-    model = click_model(library, rows, l2)
+    model = click_model(library, tables, rows, l2)
     updater = getattr(optimizers, optimizer)(**(options or {}))
     weights = model.trainable_variables
     if flavour == "legacy":
@@ -42,12 +51,12 @@ def build(strategy, optimizer="Adagrad", flavour="keras", scale=1, batch=256, l2
     def step(iterator):
         return strategy.reduce("SUM", strategy.run(train, next(iterator)), axis=None)
 
-    return tf.function(step), lambda: dataset(rows, batch)
+    return tf.function(step), lambda: dataset(tables, rows, batch)
 
 
-def click_model(library, rows, l2=0.0):
+def click_model(library, tables, rows, l2=0.0):
     layers = library.layers
-    ids = [library.Input((), dtype="int64") for _ in range(TABLES)]
+    ids = [library.Input((), dtype="int64") for _ in range(tables)]
     dense = library.Input((DENSE_FEATURES,))
     penalty = library.regularizers.L2(l2) if l2 else None
     vectors = [layers.Embedding(rows, WIDTH, embeddings_regularizer=penalty)(each) for each in ids]
@@ -57,9 +66,9 @@ def click_model(library, rows, l2=0.0):
     return library.Model((*ids, dense), layers.Dense(1)(top))
 
 
-def dataset(rows, batch):
+def dataset(tables, rows, batch):
     rng, shape = np.random.default_rng(0), (BATCHES, batch)
-    ids = [zipf_ids(rng, rows, shape) for _ in range(TABLES)]
+    ids = [zipf_ids(rng, rows, shape) for _ in range(tables)]
     dense = rng.normal(size=(*shape, DENSE_FEATURES)).astype(np.float32)
     labels = rng.integers(0, 2, (*shape, 1)).astype(np.float32)
     return tf.data.Dataset.from_tensor_slices(((*ids, dense), labels)).repeat()

@@ -102,10 +102,13 @@ class Guards:
             tf.TensorShape([None] * rank).as_proto() for guard in guards for rank in guard.ranks
         )
         # As one op, it spends nothing on the side not taken. But a GPU may lack a kernel for that.
-        proto.attr["_lower_using_switch_merge"].b = build.device.type != "CPU"
+        is_lowered = proto.attr["_lower_using_switch_merge"].b = build.device.type != "CPU"
         graph.supply([proto])
         holds = _all_hold(build, [(kind, now[t]) for guard in guards for kind, t in guard.checks])
-        branch = graph.add(proto, [holds, *(now[tensor] for tensor in taken)])
+        inputs = [now[tensor] for tensor in taken]
+        if is_lowered:  # that ties a Switch on this device to each input, which may ask for another
+            inputs = [build("Identity", tensor) for tensor in inputs]
+        branch = graph.add(proto, [holds, *inputs])
         results = [
             node.output(port)
             for node, guard in zip(stand_ins, guards, strict=True)

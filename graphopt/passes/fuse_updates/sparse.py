@@ -101,9 +101,9 @@ def add_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
     known, found = Expressions(graph), dict[Node, tuple[Node, bool]]()
     for node in densified:
         rows, users = known.sparse(node.output()), known.consumers(node.output())
-        if rows and len(users) == 1 and _is_added_to_table(known, node.output(), users[0]):
-            if known.outweighs(node.output(), rows.ids, settings.min_bytes):
-                found.setdefault(users[0], (node, rows.is_checked))
+        fits = len(users) == 1 and _is_added_to_table(known, node.output(), users[0])
+        if rows and fits and known.outweighs(node.output(), rows.ids, settings.min_bytes):
+            found.setdefault(users[0], (node, rows.is_checked))
     for total, (node, is_checked) in found.items():
         report.rewrote("rows added in place", total.name)
         build, dense = known.beside(total), next(t for t in total.inputs if t.node is not node)
