@@ -188,7 +188,11 @@ class Route:
 
         if any(table.modulus > 1 for table in tables):
             modulus = per_id([table.modulus for table in tables])
-            local = build("TruncateDiv", keys, modulus)
+            if all(table.modulus.bit_count() == 1 for table in tables):  # a division is far slower
+                bits = per_id([table.modulus.bit_length() - 1 for table in tables])
+                local = build("RightShift", keys, bits)
+            else:
+                local = build("TruncateDiv", keys, modulus)
             part = build("Sub", keys, build("Mul", local, modulus))
             stride = per_id([table.capacity for table in tables])
             keys = build("AddV2", local, build("Mul", part, stride))

@@ -31,10 +31,10 @@ def _solve(nets: tuple[Net, ...]) -> Cut:
     network.add_nodes_from((HOME, SERVER))
     for index, (members, cost) in enumerate(nets):
         # Lawler's construction. An edge with no capacity cannot be cut.
-        inlet, outlet = (index, "in"), (index, "out")
-        network.add_edge(inlet, outlet, capacity=cost)
-        network.add_edges_from((member, inlet) for member in members)
-        network.add_edges_from((outlet, member) for member in members)
+        entry, way_out = (index, "in"), (index, "out")
+        network.add_edge(entry, way_out, capacity=cost)
+        network.add_edges_from((member, entry) for member in members)
+        network.add_edges_from((way_out, member) for member in members)
     least, (_, server_side) = nx.minimum_cut(
         network, HOME, SERVER, flow_func=nx.flow.boykov_kolmogorov
     )

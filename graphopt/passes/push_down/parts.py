@@ -1,10 +1,9 @@
 """A penalty on a split table joins its parts on the worker. It is worked out part by part instead,
 so that each share can go to its own task."""
 
-import tensorflow as tf
-
 from graphopt.analysis.effects import step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.joining import sums_in_any_order
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, controls_of, shapes, static
 from graphopt.graph import ops
@@ -46,8 +45,8 @@ def _joins_a_table(graph: Graph, join: Node) -> bool:
         is_read = part.node.op == "ReadVariableOp" or part.node.op in ops.REF_VARIABLES
         if not is_read or where.host(part.node) == where.host(join) or known.size(part) is None:
             return False
-    # Partial sums of 16 bits would lose precision.
-    is_precise = join.output().dtype in (tf.float32, tf.float64)
+    dtype = join.output().dtype
+    is_precise = dtype.is_floating and sums_in_any_order(dtype)
     is_large = known.estimated_bytes(join.inputs[0]) >= LARGE_BYTES
     return is_precise and is_large and constant(graph, join.inputs[-1]) == 0
 

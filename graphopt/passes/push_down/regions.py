@@ -48,11 +48,10 @@ _MAY_FORWARD = VIEWS | ops.CONTROL_FLOW | ops.FUNCTIONAL | {"IdentityN", "Placeh
 _MAY_FORWARD |= {"Cast", "Slice", "StridedSlice", "Split", "SplitV", "Unpack", "CheckNumerics"}
 # These make a table's dense gradient from some rows and their ids.
 _SPREADS = re.compile(r"UnsortedSegmentSum|ScatterNd|SparseSegment(Sum|Mean|SqrtN)Grad")
-_ADDS_ROWS = frozenset({"TensorScatterAdd", "TensorScatterSub"})  # to their first input
 
 
 def spreads(op: str) -> bool:
-    return op in _ADDS_ROWS or bool(_SPREADS.fullmatch(op))
+    return bool(_SPREADS.fullmatch(op))
 
 
 class Regions:
@@ -79,12 +78,12 @@ class Regions:
         found: dict[Node, None] = {}
         pending, seen = [seed], {seed}
         for tensor in pending:
-            users = (user for user in self.consumers(tensor) if tensor in whole_inputs(user))
+            users = (user for user in self.consumers(tensor) if tensor in _whole_inputs(user))
             for node in (tensor.node, *users):
                 if node not in found and self._can_move(node, home):
                     found[node] = None
                     outputs = () if picks(node.op) else node.outputs
-                    new = [t for t in whole_inputs(node) if self._shapes.size(t) is not None]
+                    new = [t for t in _whole_inputs(node) if self._shapes.size(t) is not None]
                     new = [t for t in (*new, *outputs) if t not in seen and ties(t)]
                     seen.update(new)
                     pending += new
@@ -135,7 +134,7 @@ class Regions:
         return seen
 
     def _neighbours(self, node: Node) -> Iterator[Node]:
-        yield from (tensor.node for tensor in whole_inputs(node))
+        yield from (tensor.node for tensor in _whole_inputs(node))
         yield from node.controls
         if not picks(node.op):
             yield from self._graph.users(node)
@@ -174,8 +173,6 @@ def streaming_us(size_bytes: int) -> float:
     return size_bytes / _STREAMED_BYTES_PER_US
 
 
-def whole_inputs(node: Node) -> tuple[Tensor, ...]:
+def _whole_inputs(node: Node) -> tuple[Tensor, ...]:
     """All but the ids, and the rows that go with them."""
-    if picks(node.op) or node.op in _ADDS_ROWS:
-        return node.inputs[:1]
-    return () if spreads(node.op) else node.inputs
+    return node.inputs[:1] if picks(node.op) else () if spreads(node.op) else node.inputs

@@ -24,7 +24,6 @@ from graphopt.passes.push_down.regions import (
     Regions,
     spreads,
     streaming_us,
-    whole_inputs,
 )
 from graphopt.passes.push_down.rows import Builders
 
@@ -95,9 +94,7 @@ def _seeds(graph: Graph) -> Iterator[tuple[Tensor, Device, Node]]:
         is_small = known.estimated_bytes(tensor) < LARGE_BYTES
         if known.size(tensor) is None or (is_small and (server, known.of(tensor)) not in looked_up):
             continue
-        if picks(tensor.node.op) or any(
-            spreads(u.op) and tensor not in whole_inputs(u) for u in users
-        ):
+        if picks(tensor.node.op) or any(spreads(user.op) for user in users):
             continue  # a batch's rows, whose repeats fuse_and_shard drops
         is_table = leaves and any(picks(user.op) and user.inputs[0] == tensor for user in users)
         if is_table or (server, known.of(tensor)) in stored:
@@ -122,12 +119,12 @@ def _nets(
         yield net(frozenset({HOME, number}), regions.work_us(node))
         if spreads(node.op) and table_filled_by(graph, node, server):
             # fuse_and_shard sends each distinct row once, along the route of its lookup.
-            rows = max(regions.size_bytes(t) for t in node.inputs if t not in whole_inputs(node))
+            rows = max(map(regions.size_bytes, node.inputs))
             yield net(
                 frozenset({HOME, number}), _wire_us(min(rows, regions.size_bytes(node.output())))
             )
             yield net(frozenset({SERVER, number}), _OWN_SUM_US)
-            tensors += (*whole_inputs(node), *node.outputs)
+            tensors += node.outputs
         else:
             tensors += (*node.inputs, *node.outputs)
     for tensor in dict.fromkeys(tensors):
