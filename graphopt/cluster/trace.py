@@ -2,7 +2,6 @@
 
 import math
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,11 +47,11 @@ def ops_in(step_stats: Any) -> tuple[TracedOp, ...]:
 
 
 def typical(traces: Sequence[Sequence[TracedOp]]) -> tuple[TracedOp, ...]:
-    """Each op with its median time. In any one step, a few ops are held up by the system."""
+    """Each op with the lower quartile of its times: the system holds ops up, and never helps."""
     steps = [{(op.task, op.name): op for op in trace} for trace in traces]
     every = {key: op for step in steps for key, op in step.items()}
     return tuple(
-        replace(op, ms=statistics.median_low(s[key].ms if key in s else 0 for s in steps))
+        replace(op, ms=sorted(s[key].ms if key in s else 0 for s in steps)[len(steps) // 4])
         for key, op in every.items()
     )
 

@@ -26,6 +26,10 @@ def outcome(speedup: Speedup | None, changed: bool) -> str:
     return "slower" if speedup and changed and speedup.high < 1 else "even"
 
 
+def is_faster(result: RunResult) -> bool:
+    return outcome(result.speedup, result.report.changed) == "faster"
+
+
 def is_slower(result: RunResult) -> bool:
     return outcome(result.speedup, result.report.changed) == "slower" and not result.emulated_gpus
 

@@ -136,9 +136,22 @@ def test_an_imbalance_names_the_task_and_the_variable(study):
     assert "carries 50% of the ps tasks' bytes, 2.06 MB a step" in even.balance
     assert even.balance.endswith("the variable first.")
     assert even.study.optimized.step.bytes_read(PS_0)["first"] == 1000 * 256 * 4
-    savings = [advice.saves_ms for advice in explanation.advice]
-    assert len(savings) > 1
-    assert savings == sorted(savings, reverse=True)
+
+
+def test_advice_is_ranked_by_what_it_could_save_on_this_cluster(study):
+    first, second = study("small_variables", "passes.fuse_transfers.max_bytes=4").advice
+    assert "max_bytes" in first.title and first.saves_ms > second.saves_ms
+    result = study("one_large_kernel").study.result
+    for cluster, elsewhere in (("local", True), ("remote", False)):
+        split, cast = explain(result, load_run_config([f"cluster={cluster}"])).advice
+        assert ("real network" in split.saving) == cast.elsewhere == elsewhere
+
+
+def test_ops_that_were_slower_under_the_tracer_are_fitted_to_the_one_host_step(study):
+    result = study("one_large_kernel").study.result
+    found = explain(replace(result, one_host=steady(1)), load_run_config()).study
+    waiting = found.stock.times.step[Kind.WAITING]
+    assert waiting == pytest.approx(result.baseline.times.median_ms - 1)
 
 
 def test_without_a_trace_it_says_what_the_figures_rest_on(study):
@@ -252,6 +265,7 @@ def test_touching_only_the_rows_ends_the_passes_over_the_table(follow, title, mo
         return sum(op.bytes for op in ops if op.type != "ReadVariableOp" and op.floating)
 
     before, after = follow(title, model)
+    assert before.imbalance.variable == "items_0", "with its optimizer's slots"
     assert written(after) < written(before) / 20
 
 

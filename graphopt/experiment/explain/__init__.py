@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from graphopt.config.run import RunConfig
+from graphopt.experiment import summary
 from graphopt.experiment.explain import finding
 from graphopt.experiment.explain.advice import Advice, ranked
 from graphopt.experiment.explain.loads import balance
@@ -24,13 +25,11 @@ class Explanation:
 
     def headlines(self) -> list[str]:
         """The top findings and the best advice, for where there is no room for the page."""
-        if finding.is_compute_bound(self.study):
-            return self.findings
         lines = [*filter(None, [self.gain]), *self.findings]
+        if finding.is_compute_bound(self.study):
+            return lines if summary.is_faster(self.study.result) else self.findings
         for best in self.advice[:1]:
-            lines.append(
-                f"Try next, to save up to {best.saves_ms:.2g} ms: {best.title}. {best.why}"
-            )
+            lines.append(f"Try next, to save {best.saving}: {best.title}. {best.why}")
             lines.append(textwrap.indent(best.paste, "    "))
         return lines
 

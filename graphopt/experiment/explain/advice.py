@@ -17,6 +17,12 @@ class Advice:
     saves_ms: float  # an estimate, and at best
     overrides: tuple[str, ...] = ()  # words to add to the same command
     code: str = ""  # or a change to the model
+    elsewhere: bool = False  # it is about bytes, which cost little between tasks on one machine
+
+    @property
+    def saving(self) -> str:
+        where = " on a real network (little or none here)" if self.elsewhere else ""
+        return f"up to {self.saves_ms:.2g} ms a step{where}"
 
     @property
     def paste(self) -> str:
@@ -31,4 +37,4 @@ def ranked(remedies: list[Remedy], study: Study, config: RunConfig) -> list[Advi
         return []
     found = (advice for remedy in remedies for advice in remedy(study, config))
     worthwhile = (advice for advice in found if advice.saves_ms > _WORTH_TRYING * study.step_ms)
-    return sorted(worthwhile, key=lambda advice: -advice.saves_ms)
+    return sorted(worthwhile, key=lambda advice: (advice.elsewhere, -advice.saves_ms))

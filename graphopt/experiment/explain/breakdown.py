@@ -34,25 +34,38 @@ class Breakdown:
         return sum(ms for kind, ms in self.tasks.get(task, {}).items() if kind != Kind.WAITING)
 
 
-def with_full_costs(ops: tuple[TracedOp, ...], result: RunResult) -> tuple[TracedOp, ...]:
-    """Adds the work that a trace misses, which would otherwise pass for waiting: the start of
-    each op, and a GPU's kernels. Stock on one host waits for nothing, and so shows how much."""
+def calibrated(ops: tuple[TracedOp, ...], result: RunResult) -> tuple[TracedOp, ...]:
+    """Stock on one host waits for nothing, so its time is what stock's ops really take.
+
+    A trace misses the start of each op and a GPU's kernels, which would pass for waiting. It
+    can also overstate ops that ran slower under the tracer.
+    """
     stock = result.baseline.ops
     if not (ops and stock and result.one_host):
         return ops
-    missed_ms = max(0.0, result.one_host.median_ms - sum(op.ms for op in stock))
+    real_ms, busy = result.one_host.median_ms, _busy_ms(stock)
+    scale = real_ms / max(real_ms, sum(busy[task] for task in _path(stock)))
+    missed_ms = max(0.0, real_ms - sum(busy.values()))
     start_ms = min(missed_ms / len(stock), _MOST_TO_START_MS)
-    ops = tuple(replace(op, ms=op.ms + start_ms) for op in ops)
+    ops = tuple(replace(op, ms=op.ms * scale + start_ms) for op in ops)
     missed_ms -= start_ms * len(stock)
-    if missed_ms < max(_LEAST_UNSEEN_MS, result.one_host.median_ms / 2):
+    if missed_ms < max(_LEAST_UNSEEN_MS, real_ms / 2):
         return ops
-    return (*ops, TracedOp(UNSEEN, "", _tasks(ops)[0], (), 0, False, missed_ms))
+    return (*ops, TracedOp(UNSEEN, "", _path(ops)[0], (), 0, False, missed_ms))
 
 
-def _tasks(ops: Sequence[TracedOp]) -> list[str]:
-    """The one that steps comes first."""
-    counts = Counter(op.task for op in ops)
-    return sorted(counts, key=lambda task: (task.startswith("/job:ps/"), -counts[task]))
+def _busy_ms(ops: Sequence[TracedOp]) -> dict[str, float]:
+    busy: dict[str, float] = defaultdict(float)
+    for op in ops:
+        busy[op.task] += op.ms
+    return busy
+
+
+def _path(ops: Sequence[TracedOp]) -> list[str]:
+    """The task that steps, and the busiest other one, for which it waits."""
+    counts, busy = Counter(op.task for op in ops), _busy_ms(ops)
+    main = min(counts, key=lambda task: (task.startswith("/job:ps/"), -counts[task]))
+    return [main, *sorted(counts.keys() - {main}, key=lambda task: (-busy[task], task))[:1]]
 
 
 def break_down(step: Step, step_ms: float) -> Breakdown:
@@ -62,8 +75,8 @@ def break_down(step: Step, step_ms: float) -> Breakdown:
     busy: dict[str, Times] = defaultdict(lambda: dict.fromkeys(Kind, 0.0))
     for op, kind in working:
         busy[op.task][kind] += op.ms
-    main, *others = _tasks(step.ops)
-    path = [main, *sorted(others, key=lambda task: -sum(busy[task].values()))[:1]]
+    path = _path(step.ops)
+    others = {op.task for op in step.ops} - {path[0]}
     together = {kind: sum(busy[task][kind] for task in path) for kind in Kind}
     # Ops that were slower under the tracer, or tasks that worked at once, cannot overfill a step.
     scale = step_ms / max(step_ms, sum(together.values()))
@@ -79,7 +92,7 @@ def break_down(step: Step, step_ms: float) -> Breakdown:
             op_ms[op.name] = op.ms * scale
             costs[kind, step.owner(op)] += op.ms * scale
     return Breakdown(
-        {task: filled(busy[task]) for task in (main, *sorted(others))},
+        {task: filled(busy[task]) for task in (path[0], *sorted(others))},
         filled(together),
         sorted((Cost(*key, ms) for key, ms in costs.items()), key=lambda cost: -cost.ms),
         op_ms,

@@ -6,10 +6,10 @@ from graphopt.experiment.explain.breakdown import Breakdown
 from graphopt.experiment.explain.study import Study
 from graphopt.experiment.explain.work import SEVERAL, Kind
 from graphopt.experiment.result import RunResult
-from graphopt.experiment.summary import alone, outcome, size
+from graphopt.experiment.summary import alone, is_faster, size
 
 _COMPUTE_BOUND = 0.7  # of the step
-_NOTABLE_BYTES = 0.1  # of a step's
+_NOTABLE_BYTES, _NOTABLE_SHARE = 100_000, 0.1
 _NO_ROOM = 1.05  # stock's step over the one-host step
 
 
@@ -68,7 +68,7 @@ def gain_taken(result: RunResult) -> str | None:
         return "The stock step already runs on one host."
     if stock < _NO_ROOM * limit:
         return f"Stock is about as fast as {where}, so sending less can gain little."
-    if outcome(result.speedup, result.report.changed) != "faster":
+    if not is_faster(result):
         return f"The run shows no gain, of the {stock - limit:.1f} ms that stock saves {where}."
     if ours < limit:
         return f"The optimized step beats even stock {where}, by {limit - ours:.1f} ms."
@@ -86,7 +86,7 @@ def basis(study: Study) -> str:
         return "Nothing ran, so this rests on the graph alone."
     if study.optimized.times:
         return (
-            "Work is each op's median time in traced steps. Waiting is what that leaves of the "
+            "Work is each op's usual time in traced steps. Waiting is what that leaves of the "
             "timed step: transfers, packing them, and the start of the step."
         )
     missing = "The steps were not timed" if study.optimized.step else "TensorFlow gave no trace"
@@ -100,7 +100,10 @@ def basis(study: Study) -> str:
 
 def _most_time(times: Breakdown, kind: Kind) -> str:
     named = [cost for cost in times.costs if cost.kind == kind and cost.owner != SEVERAL]
-    return f"; {named[0].owner} takes the most, {named[0].ms:.2g} ms" if named else ""
+    if named and named[0].ms >= _NOTABLE_SHARE * times.step[kind]:
+        return f"; {named[0].owner} takes the most, {named[0].ms:.2g} ms"
+    owners = "layers" if kind in (Kind.COMPUTE, Kind.INPUT) else "variables"
+    return f"; it is spread over {len(named):,} {owners}" if named[1:] else ""
 
 
 def _most_traffic(study: Study) -> str:
@@ -110,6 +113,6 @@ def _most_traffic(study: Study) -> str:
     read = sum(reads, Counter[str]())
     read.pop(SEVERAL, None)
     for name, count in read.most_common(1):
-        if count >= _NOTABLE_BYTES * study.result.optimized.bytes:
+        if count >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * study.result.optimized.bytes):
             return f"; reading {name} takes the most, {size(count)}"
     return ""

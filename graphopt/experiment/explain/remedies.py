@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from graphopt.cluster.trace import TracedOp
 from graphopt.config.export import as_text
@@ -16,6 +17,8 @@ from graphopt.experiment.explain.study import Study
 from graphopt.experiment.explain.work import Kind
 
 _CALL_MS = 1.8  # typical of ClusterCoordinator.schedule
+_CAST_BYTE_MS = 0.1e-6  # there and back
+_TABLE_OP_MS = 0.01  # what a lookup or an update costs beyond its kernel, with its helper ops
 _STEPS_A_CALL = 10
 _MANY_TABLES = 4  # of one width, on one task
 _PACKS_A_TASK = 4  # ids, rows, gradients, and word that the update is done
@@ -73,12 +76,13 @@ def split_the_busy_variable(study: Study, config: RunConfig) -> Iterator[Advice]
     if not (uneven and variable and variable.shape and variable.shape[0] >= tasks):
         return
     title = f"Split {variable.name} over the ps tasks"
-    why = f"It makes {host_name(uneven.task)} the busiest. This pays where tasks share no machine."
+    why = f"It makes {host_name(uneven.task)} the busiest, and the other tasks wait for it."
     saves = uneven.excess_bytes * study.wire.byte_ms
+    advice = partial(Advice, title, saves_ms=saves, elsewhere=config.cluster.kind == "local")
     if result.is_function:
         if isinstance(config.workload, PythonConfig):
             why += " In your job, give the strategy a variable_partitioner (not for Keras 3)."
-            yield Advice(title, why, saves, (f"workload.shard_bytes={variable.bytes // tasks}",))
+            yield advice(why, overrides=(f"workload.shard_bytes={variable.bytes // tasks}",))
         return
     sharding, is_table = config.passes.fuse_and_shard, variable.name in _tables(study)
     is_small = variable.bytes < sharding.min_bytes
@@ -88,14 +92,14 @@ def split_the_busy_variable(study: Study, config: RunConfig) -> Iterator[Advice]
         words = [f"{_TABLES}num_shards={tasks}"]
         words += [f"{_TABLES}min_bytes={variable.bytes}"] * is_small
         why += " Shards are ranges of rows, so the ids must be spread over the table." * is_table
-        yield Advice(title, why, saves, tuple(words))
+        yield advice(why, overrides=tuple(words))
     elif not is_table:
         code = (
             f"parts = tf.compat.v1.fixed_size_partitioner({tasks})\n"
             f"weights = tf.compat.v1.get_variable(\n"
             f"    {json.dumps(variable.name)}, {list(variable.shape)}, partitioner=parts\n)"
         )
-        yield Advice(title, why, saves, code=code)
+        yield advice(why, code=code)
 
 
 def halve_the_bytes(study: Study, config: RunConfig) -> Iterator[Advice]:
@@ -112,8 +116,9 @@ def halve_the_bytes(study: Study, config: RunConfig) -> Iterator[Advice]:
         "Send floats in 16 bits",
         "It halves the bytes by rounding weights and gradients on the wire, so check the "
         "model's quality.",
-        ours.bytes / 2 * study.wire.byte_ms,
+        ours.bytes * (study.wire.byte_ms / 2 - _CAST_BYTE_MS),
         tuple(words),
+        elsewhere=config.cluster.kind == "local",
     )
 
 
@@ -134,7 +139,7 @@ def merge_small_tables(study: Study, config: RunConfig) -> Iterator[Advice]:
         "Merge the tables of each ps task",
         f"The step looks up and updates {len(tables):,} tables or parts of tables one by one. "
         "Checkpoints keep their names.",
-        sum((len(group) - 1) * min(group) for group in groups),  # the least is mostly overhead
+        sum((len(group) - 1) * (min(group) + _TABLE_OP_MS) for group in groups),
         (f"{_TABLES}merge_tables=true",),
     )
 

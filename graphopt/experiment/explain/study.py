@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from graphopt.experiment.explain.breakdown import Breakdown, break_down, with_full_costs
+from graphopt.experiment.explain.breakdown import Breakdown, break_down, calibrated
 from graphopt.experiment.explain.loads import Imbalance, Load, find_imbalance, loads_of, ps_tasks
 from graphopt.experiment.explain.skips import Cause, causes_of
 from graphopt.experiment.explain.wire import Wire
@@ -41,7 +41,7 @@ class Study:
             times = break_down(step, timed.median_ms) if step and timed else None
             return Side(step, times, loads_of(measured, tasks, times))
 
-        before, after = (with_full_costs(each.ops, result) for each in (result.baseline, ours))
+        before, after = (calibrated(each.ops, result) for each in (result.baseline, ours))
         stock = side(result.baseline, Step(before) if before else None)
         step = Step(after, result.report.layouts, stock.step) if after else None
         optimized = side(ours, step)

@@ -108,7 +108,11 @@ class Step:
         return read
 
     def name_of(self, store: TracedOp) -> str:
-        return re.sub(r"/part_\d+", "", self._origins.get(store.name, store.name))
+        """The user's variable that it is, or is a part or an optimizer's slot of."""
+        name = self._origins.get(store.name, store.name)
+        parent = self._stock._named.get(name.rpartition("/")[0])
+        name = parent.name if parent and _STORE.fullmatch(parent.type) else name
+        return re.sub(r"/part_\d+", "", name)
 
     def _sources(self, op: TracedOp) -> list[TracedOp]:
         return [self._named[name] for name in op.inputs if name in self._named]
@@ -141,7 +145,8 @@ class Step:
                 owners[source.name].add(owner)
                 is_model = _MODEL.fullmatch(source.type) and not source.name.startswith(_OURS)
                 if not (unserved[source.name] or is_model or source in self.writes):
-                    todo.append((source, _common(owners[source.name])))
+                    first, *others = owners[source.name]
+                    todo.append((source, SEVERAL if others else first))
 
     def _follow_lookups(self) -> None:
         """A lookup has the ops that make its ids, and those that arrange and pool its rows."""
@@ -192,9 +197,3 @@ class Step:
 
 def _is(types: re.Pattern[str]) -> Callable[[TracedOp], bool]:
     return lambda op: bool(types.fullmatch(op.type))
-
-
-def _common(variables: set[str]) -> str:
-    """An optimizer's slots are named after their variable, so the shortest name may cover all."""
-    shortest = min(variables, key=lambda name: (len(name), name))
-    return shortest if all(f"{v}/".startswith(f"{shortest}/") for v in variables) else SEVERAL
