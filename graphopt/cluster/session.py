@@ -13,7 +13,7 @@ import tensorflow as tf
 from graphopt import tf_private
 from graphopt.cluster.devices import check_placement
 from graphopt.cluster.staging import has_private_state, worker_copy
-from graphopt.cluster.stepper import Observation, Stepper, Tensors
+from graphopt.cluster.stepper import Observation, ObservedStepper, Tensors
 from graphopt.cluster.tasks import Task
 from graphopt.cluster.trace import ops_in
 from graphopt.cluster.traffic import transfers_in
@@ -42,7 +42,7 @@ class Program:
 @contextmanager
 def open_session(
     program: Program, workers: Sequence[Task], watchdog: Watchdog
-) -> Iterator[Stepper]:
+) -> Iterator[ObservedStepper]:
     """An initialised stepper, with a copy of the graph for each of `workers`.
 
     The copies live in one session because only then can they share variables with one another
