@@ -19,9 +19,9 @@ from graphopt.graph.devices import Device
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_and_shard.id_lists import Consecutive, Interleaved, search
 from graphopt.rewrite.builder import Builder
+from graphopt.rewrite.sums import sum_by
 
 _INT32_MAX = 2**31 - 1
-_NARROW = 32  # from this width on, the sparse product works row by row too
 
 Kind = tuple[str, tuple[int, ...]]  # a dtype and a row shape
 
@@ -336,21 +336,7 @@ class Route:
                 rows = build("Identity", rows, after=waits)
             if positions := [position for _, position in runs if position]:
                 total = build("Sum", sizes, 0)
-                rows = _sum_by(build, rows, width, build.concat(positions), total)
+                rows = sum_by(build, rows, width, build.concat(positions), total)
             served = [self.requests[number] for number in requests]
             shares.update(zip(served, build.split(rows, sizes, len(requests)), strict=True))
         return shares
-
-
-def _sum_by(build: Builder, rows: Tensor, width: int | None, to: Tensor, count: Tensor) -> Tensor:
-    """For narrow rows, a product with a sparse matrix of ones takes a fifth of the time that
-    UnsortedSegmentSum does."""
-    if rows.dtype not in (tf.float32, tf.float64) or width is None or width >= _NARROW:
-        return build("UnsortedSegmentSum", rows, to, count)
-    size = build("Size", to, out_type=tf.int64)
-    # Each place is a pair of int32s, which as one int64 need no slow interleaving.
-    columns = build("Range", 0, build("Mul", size, 1 << 32), 1 << 32)
-    places = build("Bitcast", build("AddV2", build.cast(to, tf.int64), columns), type=tf.int32)
-    ones = build("Fill", build("Shape", to), build.constant(1, rows.dtype))
-    shape = build("Pack", [build.cast(count, tf.int64), size])
-    return build("SparseTensorDenseMatMul", places, ones, shape, rows)

@@ -1,8 +1,8 @@
 """All the sparse gradients of a message in two gathers: one of sizes, and one of data.
 
-The data is a row of 32-bit words. It has a region for each section's ids and one for each lane's
+The data is a row of 32-bit words. It has a region for each section's ids and one for each stack's
 rows, as long as the longest that any replica sends. The receiver picks the rows out in stock
-TensorFlow's order: for each table, replica after replica.
+TensorFlow's order: for each table, replica after replica. Small dense sums may ride with the sizes.
 """
 
 import math
@@ -19,19 +19,20 @@ from graphopt.analysis.collectives import GROUP_SIZE, INSTANCE_KEY, SparseAllRed
 from graphopt.analysis.shapes import constant
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_collectives.repeats import Format
-from graphopt.passes.fuse_collectives.rows import Rows
+from graphopt.passes.fuse_collectives.rows import Row, Rows
 from graphopt.passes.fuse_collectives.signature import SIGNED_SIZES, Link
 
 _WORD = 4
 # The lengths that the data may have: sixteen to each doubling.
 _LENGTHS = np.array([n << shift for shift in range(27) for n in range(16, 32)], np.int32)
 _KEY_PERIOD = 4_194_301  # a prime, whose product with the number of lengths fits an int32
+_DISTINCT = {("Unique", 0), *((f"SparseSegment{k}GradV2", 1) for k in ("Sum", "Mean", "SqrtN"))}
 
 
 @dataclass(frozen=True)
 class _Region:
     sent: Tensor
-    row: tuple[int, ...] | None  # None where only the run can tell
+    row: Row
     columns: range  # those of the sizes at which its tables start
 
 
@@ -39,58 +40,61 @@ def exchange(
     link: Link,
     gradients: Sequence[SparseAllReduce],
     formats: Sequence[Format],
+    riders: Sequence[Tensor],
     after: Sequence[Node],
     signed: NDArray[np.int32],
-) -> tuple[list[tuple[Tensor, Tensor]], Node]:
-    """The ids and the rows of each gradient from all replicas, and the node that brings them."""
+) -> tuple[list[tuple[Tensor, Tensor]], Tensor | None, Node]:
+    """The ids and the rows of each gradient from all replicas, the sum of the float32 vectors
+    `riders` end to end, and the node after which all have arrived."""
     layout: defaultdict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
     for table, form in enumerate(formats):
-        lane = table if form.row is None else (form.dtype, form.row)
-        layout[form.id_dtype, form.is_summed].setdefault(lane, []).append(table)
-    sections = [list(lanes.values()) for lanes in layout.values()]
+        stack = table if form.row is None else (form.dtype, form.row)
+        layout[form.id_dtype, form.is_summed].setdefault(stack, []).append(table)
+    sections = [list(stacks.values()) for stacks in layout.values()]
 
     sent: list[Rows] = []
     regions: list[_Region] = []
-    for lanes in sections:
-        ids = [gradients[table].ids for table in chain(*lanes)]
-        rows = Rows.of(link, ids, [[gradients[table].rows for table in lane] for lane in lanes])
-        if formats[lanes[0][0]].is_summed:
+    for stacks in sections:
+        ids = [gradients[table].ids for table in chain(*stacks)]
+        tensors = [[gradients[table].rows for table in stack] for stack in stacks]
+        rows = Rows.of(link, ids, tensors, [formats[stack[0]].row for stack in stacks])
+        if formats[stacks[0][0]].is_summed:
             rows = rows.keyed() if all(map(_are_distinct, ids)) else rows.keyed().summed()
         first = sum(sum(earlier.tables) + 1 for earlier in sent)
         regions.append(_Region(rows.ids, (), range(first, first + len(ids))))
-        for lane, tensor, (start, stop) in zip(
-            lanes, rows.lanes, pairwise(rows.edges), strict=True
+        for stack, tensor, (start, stop) in zip(
+            stacks, rows.stacks, pairwise(rows.edges), strict=True
         ):
             regions.append(
-                _Region(tensor, formats[lane[0]].row, range(first + start, first + stop))
+                _Region(tensor, formats[stack[0]].row, range(first + start, first + stop))
             )
         sent.append(rows)
 
     # Like stock's, the gathers start only once the gradients are there: a step that fails before
     # then leaves no collective half done.
     ready = [*after, *(region.sent.node for region in regions)]
-    bounds, agreed = _gather_sizes(link, [rows.bounds for rows in sent], ready, signed)
+    bounds, total, agreed = _gather_sizes(link, sent, riders, ready, signed)
     arrived, end = _gather_data(link, regions, bounds, agreed)
 
     results: dict[int, tuple[Tensor, Tensor]] = {}
     totals = link.host("Sum", bounds, 1)
     shares = link.host.split(totals, [sum(rows.tables) + 1 for rows in sent], len(sent))
     received = iter(arrived)
-    for lanes, rows, share in zip(sections, sent, shares, strict=True):
-        form = formats[lanes[0][0]]
+    for stacks, rows, share in zip(sections, sent, shares, strict=True):
+        form = formats[stacks[0][0]]
         rows = replace(rows, ids=next(received), bounds=share)
-        rows = replace(rows, lanes=tuple(next(received) for _ in lanes))
+        rows = replace(rows, stacks=tuple(next(received) for _ in stacks))
         if form.is_summed:
             rows = rows.summed().unkeyed(tf.as_dtype(form.id_dtype))
-        results |= zip(chain(*lanes), rows.by_table(), strict=True)
-    return [results[table] for table in range(len(gradients))], end
+        results |= zip(chain(*stacks), rows.by_table(), strict=True)
+    return [results[table] for table in range(len(gradients))], total, end
 
 
 def _are_distinct(ids: Tensor) -> bool:
     """A bag's lookup takes each id once already."""
-    while ids.node.op in ("Identity", "Reshape"):
+    while ids.node.op in ("Identity", "Reshape", "Cast"):
         ids = ids.node.inputs[0]
-    return ids.node.op == "Unique" and not ids.port
+    return (ids.node.op, ids.port) in _DISTINCT
 
 
 def _replicas(link: Link) -> int:
@@ -100,15 +104,26 @@ def _replicas(link: Link) -> int:
 
 
 def _gather_sizes(
-    link: Link, own: Sequence[Tensor], after: Sequence[Node], signed: NDArray[np.int32]
-) -> tuple[Tensor, Node]:
-    """Every section's bounds, with a column for each replica, and the check of their plans."""
-    host = link.host
-    gathered = link.send_signed(host.concat([signed, *own]), SIGNED_SIZES, after)
-    columns = host("Transpose", host("Reshape", gathered, [_replicas(link), -1]), [1, 0])
-    plans, bounds = host.split(columns, [len(signed), -1], 2)
-    agreed = link.require_equal(plans, signed[:, None])
-    return host.node("Identity", bounds, after=[agreed]).output(), agreed
+    link: Link,
+    sent: Sequence[Rows],
+    riders: Sequence[Tensor],
+    after: Sequence[Node],
+    signed: NDArray[np.int32],
+) -> tuple[Tensor, Tensor | None, Node]:
+    """Every section's bounds, with a column for each replica; the riders' sum; and the check of
+    the replicas' plans."""
+    host, replicas = link.host, _replicas(link)
+    words = [host("Bitcast", rider, type=tf.int32) for rider in riders]
+    own = host.concat([signed, *(rows.bounds for rows in sent), *words])
+    table = host("Reshape", link.send_signed(own, SIGNED_SIZES, after), [replicas, -1])
+    widths = [len(signed), sum(sum(rows.tables) + 1 for rows in sent), -1]
+    plans, bounds, rest = host.node("SplitV", table, widths, 1, num_split=3).outputs
+    agreed = link.require_equal(plans, signed)
+    total = None
+    if riders:  # unlike Sum and AddN, this adds them in one order on every machine
+        addends = host("Bitcast", rest, type=tf.float32, after=[agreed])
+        total = host("Reshape", host("UnsortedSegmentSum", addends, [0] * replicas, 1), [-1])
+    return host("Transpose", bounds, [1, 0], after=[agreed]), total, agreed
 
 
 def _gather_data(

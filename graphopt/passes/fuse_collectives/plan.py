@@ -25,12 +25,14 @@ from graphopt.analysis.collectives import (
 )
 from graphopt.analysis.shapes import constant, shapes
 from graphopt.graph import ops
+from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import topological
 from graphopt.passes.fuse_collectives import Settings
 
-type Message = tuple[int, ...]  # the places, in a replica's chain, of the collectives that it joins
+# The places, in a replica's chain, of the collectives that it joins. Sparse ones come first.
+type Message = tuple[int, ...]
 type Places = int  # a set of them, as bits
 
 _SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -40,14 +42,19 @@ _REDUCE_OPTIONS = ("T", "final_op", "max_subdivs_per_device")
 
 def kind_of(graph: Graph, collective: Collective) -> Hashable:
     """Equal for collectives that may be joined, and None for one that never is."""
-    if isinstance(collective, Other):
-        return None
     node = collective.first
+    if isinstance(collective, Other) or (channel := _channel(graph, node)) is None:
+        return None
+    names = _REDUCE_OPTIONS if isinstance(collective, AllReduce) else ()
+    return node.op, *channel, *(node.attr(name).SerializeToString() for name in names)
+
+
+def _channel(graph: Graph, node: Node) -> tuple[int, int, *tuple[bytes, ...]] | None:
+    """Its group's size and key, and the user's options."""
     size, key = (constant(graph, node.inputs[port]) for port in (GROUP_SIZE, GROUP_KEY))
     if size is None or key is None or size.ndim or key.ndim:
         return None
-    names = _OPTIONS + (_REDUCE_OPTIONS if isinstance(collective, AllReduce) else ())
-    return node.op, int(size), int(key), *(node.attr(name).SerializeToString() for name in names)
+    return int(size), int(key), *(node.attr(name).SerializeToString() for name in _OPTIONS)
 
 
 class Planner:
@@ -79,13 +86,14 @@ class Planner:
                 if not _is_runnable(levels, by_any):
                     levels = self._levels(places, by_any)
                 joined = [each for level in levels for each in self._join(level, updated)]
-            gains = any(len(message) > 1 or self.is_exchange(message) for message in joined)
+            gains = any(len(message) > 1 or self.exchanged(message) for message in joined)
             messages += joined if gains else [(place,) for place in places]
         return messages
 
-    def is_exchange(self, message: Message) -> bool:
-        is_sparse = self._is_sparse[message[0]] and self._kinds[message[0]] is not None
-        return is_sparse and len(message) >= self._settings.min_tables
+    def exchanged(self, message: Message) -> list[int]:
+        """Its sparse gradients, if they are enough for an exchange."""
+        tables = [p for p in message if self._is_sparse[p] and self._kinds[p] is not None]
+        return tables if len(tables) >= self._settings.min_tables else []
 
     def _key_uses(self, place: int) -> int:
         """0 for a collective that stays where it is.
@@ -141,12 +149,12 @@ class Planner:
         for place in level:
             alike[self._kinds[place]].append(place)
         buckets: list[int] = []
-        shared: list[Message] = []
+        shared: dict[Message, float] = {}  # with the bytes of the variables that each is for
         exchanges: list[Message] = []
         for places in alike.values():
             if self._is_sparse[places[0]]:
                 for tables in batched(places, settings.max_tables, strict=False):
-                    exchanges += [tables] if self.is_exchange(tables) else zip(tables)
+                    exchanges += [tables] if self.exchanged(tables) else zip(tables)
                 continue
             # A weight, unlike a moving average, also feeds the reductions beside its own.
             weights = {
@@ -158,8 +166,30 @@ class Planner:
                 alone.pop()
             buckets += alone
             if rest := sorted({*places} - {*alone}):
-                shared.append(tuple(rest))
+                variables = {v: None for p in rest for v in weights[p] or updated[p]}
+                shared[tuple(rest)] = self._bytes_of(variables)
+        for number, tables in enumerate(exchanges):
+            for sums in [each for each in shared if self._can_ride(each, shared[each], tables)]:
+                exchanges[number] += sums
+                del shared[sums]
         return [*zip(sorted(buckets)), *shared, *exchanges]
+
+    def _can_ride(self, sums: Message, size: float, tables: Message) -> bool:
+        """Whether each replica should add these up itself, from the exchange's gather of sizes.
+
+        That saves a collective, but moves all replicas' values, and through host memory.
+        """
+        reduce, gather = (self._replicas[0][each[0]].first for each in (sums, tables))
+        channel = _channel(self._graph, reduce)
+        return (
+            bool(self.exchanged(tables))
+            and channel is not None
+            and channel == _channel(self._graph, gather)
+            and size * channel[0] < self._settings.max_gathered_bytes
+            and reduce.output().dtype == tf.float32
+            and reduce.attr("final_op").s == b"Id"
+            and Device.parse(reduce.proto.device).type == "CPU"
+        )
 
     def _updated_variables(self) -> list[dict[Node, Places]]:
         """For each dense all-reduce, the variables that its result is written to, with the places
@@ -184,7 +214,7 @@ class Planner:
                         updated[place][variable] = feeds[variable]
         return updated
 
-    def _bytes_of(self, variables: list[Node]) -> float:
+    def _bytes_of(self, variables: Iterable[Node]) -> float:
         """On one replica."""
         total = 0
         for variable in variables:

@@ -1,4 +1,4 @@
-"""One all-reduce in place of several."""
+"""Several dense all-reduces as one vector."""
 
 from collections.abc import Sequence
 
@@ -11,40 +11,53 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_collectives.signature import SIGNED_SUM, Link
 
 
+class Sums:
+    """`flats` are the vectors to be summed over the replicas, once `waits` have run."""
+
+    def __init__(self, link: Link, reduces: Sequence[Node]) -> None:
+        self._link = link
+        self._given: dict[Tensor, Tensor] = {}  # by the result that it becomes
+        self.flats: list[Tensor] = []
+        self.waits: list[Node] = []
+        for reduce in reduces:
+            if pack := _pack(link.device.graph, reduce):
+                self._given |= pack
+                self.flats += pack.values()
+                self.waits += [*reduce.inputs[DATA].node.controls, *next(iter(pack)).node.controls]
+            else:
+                self._given[reduce.output()] = reduce.inputs[DATA]
+                self.flats.append(link.device("Reshape", reduce.inputs[DATA], [-1]))
+
+    def split(self, total: Tensor, *extra: Tensor) -> list[Tensor]:
+        """The sum of each of `flats` and `extra`, from that of their concatenation."""
+        flats, build = [*self.flats, *extra], self._link.device
+        return build.split(
+            total, self._link.host.concat(build.node("ShapeN", flats).outputs), len(flats)
+        )
+
+    def results(self, pieces: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """What replaces each result."""
+        build, results = self._link.device, {}
+        for (old, source), piece in zip(self._given.items(), pieces, strict=True):
+            is_flat = old.node.op == "SplitV"
+            results[old] = piece if is_flat else build("Reshape", piece, build("Shape", source))
+        return results
+
+
 def reduce_together(
-    link: Link,
-    reduces: Sequence[Node],
-    after: Sequence[Node],
-    plan: NDArray[np.int32],
-    is_first: bool,
-) -> tuple[dict[Tensor, Tensor], Node]:
-    """What replaces each result, and the node after which all have arrived."""
-    build, graph = link.device, link.device.graph
-    given: dict[Tensor, Tensor] = {}  # by the result that it becomes
-    flats: list[Tensor] = []
-    for reduce in reduces:
-        if pack := _pack(graph, reduce):
-            given |= pack
-            flats += pack.values()
-            after = [*after, *reduce.inputs[DATA].node.controls, *next(iter(pack)).node.controls]
-        else:
-            given[reduce.output()] = reduce.inputs[DATA]
-            flats.append(build("Reshape", reduce.inputs[DATA], [-1]))
+    link: Link, sums: Sums, after: Sequence[Node], plan: NDArray[np.int32], is_first: bool
+) -> tuple[list[Tensor], Node]:
+    """Each sum, and the node after which all have arrived."""
+    build = link.device
     # A sum of zeros is exact in any dtype, so each bit goes beside its complement.
     bits = np.unpackbits(np.concat([plan, ~plan]).view(np.uint8)).astype(bool)
-    flats.append(build.constant(bits, flats[0].dtype))
-    total = build("Reshape", link.send_signed(build.concat(flats), SIGNED_SUM, after), [-1])
-    sizes = link.host.concat(build.node("ShapeN", flats).outputs)
-    *pieces, plans = build.split(total, sizes, len(flats))
-    end = total.node
-    if is_first:  # one check is enough, and makes a GPU wait for its host
-        end = link.require_equal(link.host("NotEqual", plans, 0), bits)
-        pieces = build.node("IdentityN", pieces, after=[end]).outputs
-    results = {}
-    for (old, source), piece in zip(given.items(), pieces, strict=True):
-        is_flat = old.node.op == "SplitV"
-        results[old] = piece if is_flat else build("Reshape", piece, build("Shape", source))
-    return results, end
+    own = build.constant(bits, sums.flats[0].dtype)
+    total = link.send_signed(build.concat([*sums.flats, own]), SIGNED_SUM, after)
+    *pieces, plans = sums.split(build("Reshape", total, [-1]), own)
+    if not is_first:  # one check is enough, and makes a GPU wait for its host
+        return pieces, total.node
+    end = link.require_equal(link.host("NotEqual", plans, 0), bits)
+    return build.node("IdentityN", pieces, after=[end]).outputs, end
 
 
 def _pack(graph: Graph, reduce: Node) -> dict[Tensor, Tensor] | None:

@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from graphopt.analysis.collectives import SparseAllReduce
 from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.joining import sums_in_any_order
 from graphopt.analysis.shapes import constant, shapes, static
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
-from graphopt.passes.fuse_collectives.rows import MOST_ROWS
+from graphopt.passes.fuse_collectives.rows import MOST_ROWS, Row
 
 # Ops that add rows up by id, with the positions of the ids and of the rows.
 _ADDERS = {
@@ -23,7 +24,7 @@ _ADDERS = {
 class Format(NamedTuple):
     id_dtype: str
     dtype: str
-    row: tuple[int, ...] | None
+    row: Row
     is_summed: bool
 
 
@@ -34,7 +35,7 @@ def format_of(graph: Graph, replicas: Sequence[SparseAllReduce], sum_repeats: bo
         sum_repeats
         and dense is not None
         and dense[0] <= MOST_ROWS
-        and gradient.rows.dtype in (tf.float32, tf.float64)  # a sum of halves may overflow
+        and sums_in_any_order(gradient.rows.dtype)
         and all(_adders(graph, each) is not None for each in replicas)
     )
     return Format(gradient.ids.dtype.name, gradient.rows.dtype.name, dense and dense[1:], is_summed)

@@ -9,34 +9,44 @@ import tensorflow as tf
 
 from graphopt.graph.node import Tensor
 from graphopt.passes.fuse_collectives.signature import Link
+from graphopt.rewrite.sums import sum_by
 
 # A key is a table's number above an id. Ids beyond these bits are clipped, and so stay bad ids.
 _ID_BITS = 40
 _ID_MASK, _ID_ZERO = (1 << _ID_BITS) - 1, 1 << _ID_BITS - 1
 MOST_ROWS = _ID_ZERO - 1
 
+type Row = tuple[int, ...] | None  # a row's shape; None where only the run can tell
+
 
 @dataclass(frozen=True)
 class Rows:
-    """Ids and rows, table after table. Neighbours of one dtype and width share a lane."""
+    """Ids and rows, table after table. Neighbours of one dtype and width share a stack."""
 
     link: Link
-    tables: tuple[int, ...]  # how many are in each lane
+    tables: tuple[int, ...]  # how many are in each stack
+    shapes: tuple[Row, ...]  # of each stack's rows
     ids: Tensor  # or keys
     bounds: Tensor  # where each table starts in `ids`, and the last one ends
-    lanes: tuple[Tensor, ...]
+    stacks: tuple[Tensor, ...]
 
     @classmethod
-    def of(cls, link: Link, ids: Sequence[Tensor], lanes: Sequence[Sequence[Tensor]]) -> Rows:
+    def of(
+        cls,
+        link: Link,
+        ids: Sequence[Tensor],
+        stacks: Sequence[Sequence[Tensor]],
+        shapes: Sequence[Row],
+    ) -> Rows:
         build = link.device
         counts = link.host.concat([[0], *build.node("ShapeN", ids).outputs])
         bounds = link.host("Cumsum", counts, 0)
-        joined = tuple(map(build.concat, lanes))
-        return cls(link, tuple(map(len, lanes)), build.concat(ids), bounds, joined)
+        joined = tuple(map(build.concat, stacks))
+        return cls(link, tuple(map(len, stacks)), tuple(shapes), build.concat(ids), bounds, joined)
 
     @property
     def edges(self) -> list[int]:
-        """The first table of each lane, and then the number of tables."""
+        """The first table of each stack, and then the number of tables."""
         return [0, *accumulate(self.tables)]
 
     def keyed(self) -> Rows:
@@ -64,16 +74,18 @@ class Rows:
         shares = host.split(slots, self._lengths(host.gather(self.bounds, self.edges)), count)
         firsts = host.node("Unpack", starts, num=count + 1).outputs
         shares[1:] = [host("Sub", *pair) for pair in zip(shares[1:], firsts[1:-1], strict=True)]
-        lanes = zip(self.lanes, shares, sizes, strict=True)
-        sums = tuple(self.link.device("UnsortedSegmentSum", *lane) for lane in lanes)
-        return replace(self, ids=keys, bounds=bounds, lanes=sums)
+        is_on_cpu = self.link.device is host
+        widths = [row[0] if is_on_cpu and row and len(row) == 1 else None for row in self.shapes]
+        stacks = zip(self.stacks, widths, shares, sizes, strict=True)
+        sums = tuple(sum_by(self.link.device, *stack) for stack in stacks)
+        return replace(self, ids=keys, bounds=bounds, stacks=sums)
 
     def by_table(self) -> list[tuple[Tensor, Tensor]]:
         """The ids and the rows of each."""
         host, counts = self.link.host, self._lengths(self.bounds)
         shares = host.split(counts, self.tables, len(self.tables))
-        lanes = zip(self.lanes, shares, self.tables, strict=True)
-        rows = [part for lane in lanes for part in self.link.device.split(*lane)]
+        stacks = zip(self.stacks, shares, self.tables, strict=True)
+        rows = [part for stack in stacks for part in self.link.device.split(*stack)]
         return list(zip(host.split(self.ids, counts, len(rows)), rows, strict=True))
 
     def _starts(self) -> np.ndarray:

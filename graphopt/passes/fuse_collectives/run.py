@@ -20,7 +20,7 @@ from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_collectives import Settings
 from graphopt.passes.fuse_collectives.exchange import exchange
 from graphopt.passes.fuse_collectives.plan import Message, Planner, kind_of
-from graphopt.passes.fuse_collectives.reductions import reduce_together
+from graphopt.passes.fuse_collectives.reductions import Sums, reduce_together
 from graphopt.passes.fuse_collectives.repeats import format_of, needless_sums
 from graphopt.passes.fuse_collectives.signature import Link, fingerprint
 from graphopt.rewrite.cleanup import retire
@@ -59,12 +59,12 @@ class _Fusion:
         self._messages = planner.messages()
         # The first message that differs from stock's is the one to sign.
         numbered = list(enumerate(self._messages))
-        changed = (n for n, each in numbered if each != (n,) or planner.is_exchange(each))
+        changed = (n for n, each in numbered if each != (n,) or planner.exchanged(each))
         self._start = next(changed, len(numbered))
         self._formats = {
-            message: [format_of(graph, self._sparse(p), settings.sum_repeats) for p in message]
+            message: [format_of(graph, self._sparse(p), settings.sum_repeats) for p in tables]
             for message in self._messages
-            if planner.is_exchange(message)
+            if (tables := planner.exchanged(message))
         }
         kinds = [kind_of(graph, each) for each in replicas[0]]
         self._fingerprint = fingerprint((astuple(settings), kinds, self._messages, self._formats))
@@ -78,7 +78,7 @@ class _Fusion:
             return
         needless: dict[Tensor, Tensor] = {}
         for message, formats in self._formats.items():
-            for place, form in zip(message, formats, strict=True):
+            for place, form in zip(message, formats, strict=False):
                 for gradient in self._sparse(place) if form.is_summed else ():
                     needless |= needless_sums(graph, gradient)
         for chain in self._replicas:
@@ -119,13 +119,17 @@ class _Fusion:
     def _send(
         self, link: Link, message: Message, members: Chain, after: list[Node], is_first: bool
     ) -> Node:
-        if not (gradients := _sparse(members)):
-            reduces = [each.first for each in members]
-            results, end = reduce_together(link, reduces, after, self._fingerprint, is_first)
-            self._results |= results
+        gradients, plan = _sparse(members), self._fingerprint
+        sums = Sums(link, [each.first for each in members[len(gradients) :]])
+        after = [*after, *sums.waits]
+        if not gradients:
+            pieces, end = reduce_together(link, sums, after, plan, is_first)
+            self._results |= sums.results(pieces)
             return end
         formats = self._formats.get(message) or [format_of(self._graph, gradients, False)]
-        arrived, end = exchange(link, gradients, formats, after, self._fingerprint)
+        arrived, total, end = exchange(link, gradients, formats, sums.flats, after, plan)
+        if total:
+            self._results |= sums.results(sums.split(total))
         for gradient, (ids, rows) in zip(gradients, arrived, strict=True):
             given = [rows, ids, *filter(None, [gradient.dense_shape])]
             self._results |= zip(gradient.branch.outputs, given, strict=True)
@@ -136,7 +140,9 @@ class _Fusion:
             first = self._replicas[0][message[0]]
             if formats := self._formats.get(message):
                 summed = sum(form.is_summed for form in formats)
-                detail = f"{len(message)} sparse gradients, {summed} with repeated ids summed"
+                detail = f"{len(formats)} sparse gradients, {summed} with repeated ids summed"
+                if riders := len(message) - len(formats):
+                    detail += f", and {riders} dense sums"
                 self._report.rewrote("shared exchange", first.first.name, detail)
             elif len(message) > 1:
                 self._report.rewrote("shared all-reduce", first.first.name, f"{len(message)} sums")

@@ -24,8 +24,8 @@ from graphopt.rewrite.builder import Builder
 SIGNED_SUM, SIGNED_SIZES = (1, 1, -1), (1, 1, 1, -1)  # the shapes on the wire
 
 # TensorFlow's error quotes the name of the node.
-_ADVICE = "if_shapes_mismatch_workers_differ_in_graphopt_version_or_settings"
-_MISMATCH = (
+ADVICE = "if_shapes_mismatch_workers_differ_in_graphopt_version_or_settings"
+MISMATCH = (
     "graphopt: the workers planned different collectives for this step. Give all of them the same "
     "step, the same version of graphopt and the same settings of passes.fuse_collectives"
 )
@@ -65,9 +65,9 @@ class Link:
 
     def send_signed(self, data: Tensor, shape: tuple[int, ...], after: Iterable[Node]) -> Tensor:
         node = self.send(self.device("Reshape", data, shape), after)
-        self.device.graph.rename(node, f"{self.device.scope}/{_ADVICE}")
+        self.device.graph.rename(node, f"{self.device.scope}/{ADVICE}")
         return node.output()
 
     def require_equal(self, received: Tensor, expected: NDArray[np.generic]) -> Node:
         same = self.host("Reshape", self.host("Equal", received, expected), [-1])
-        return self.host.node("Assert", self.host("All", same, 0), [_MISMATCH])
+        return self.host.node("Assert", self.host("All", same, 0), [MISMATCH])
