@@ -207,6 +207,11 @@ def published(key: str, timeout_s: float) -> str:
     return str(context.context().get_config_key_value(key, int(timeout_s * 1000)))
 
 
+def abort_collectives_everywhere(message: str) -> None:
+    with contextlib.suppress(tf.errors.OpError):  # a worker may report only once
+        context.context().report_error_to_cluster(tf.errors.INVALID_ARGUMENT, message)
+
+
 def workers_of(coordinator: Any) -> int:
     return len(coordinator._cluster.workers)
 
@@ -232,6 +237,18 @@ def build_for_fit(model: Any, batch: Any) -> None:
     """Keras 3 must make its variables ahead of a distributed step. tf_keras makes them in it."""
     if hasattr(model, "_symbolic_build"):
         model._symbolic_build(data_batch=batch)
+
+
+def build_from_own_batch(model: Any) -> None:
+    """Keras 3 builds a model from all workers' mean batch, which they cannot take of a tuple."""
+
+    def build(iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None:
+            batch = next(next(iter(iterator))[-1])
+            data_batch = model.distribute_strategy.experimental_local_results(batch)[0]
+        type(model)._maybe_symbolic_build(model, data_batch=data_batch)
+
+    model._maybe_symbolic_build = build
 
 
 def loading_order(object_graph: Any) -> list[int]:

@@ -4,11 +4,14 @@ import contextlib
 import gc
 import logging
 from collections.abc import Iterator
+from typing import Any
 
+from graphopt import tf_private
 from graphopt.api.settings import is_strict
 from graphopt.config.optimizer import OptimizerConfig
 from graphopt.errors import GraphOptError, PassError
 from graphopt.pass_report import Report
+from graphopt.passes.fuse_collectives.signature import ADVICE, MISMATCH
 
 logger = logging.getLogger("graphopt")
 
@@ -35,6 +38,14 @@ def attempt(subject: str, config: OptimizerConfig) -> Iterator[Attempt]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def tell_peers_of_mismatch(error: Any) -> None:
+    """Only the later of two mirrored workers learns that their collectives differ. The earlier one
+    may wait, for as long as this process lives, to be asked for its data."""
+    if ADVICE in error.message and "collective instance" in error.message.lower():
+        error.add_note(MISMATCH)
+        tf_private.abort_collectives_everywhere(MISMATCH)
 
 
 def log(subject: str, report: Report) -> None:

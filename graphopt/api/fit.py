@@ -1,8 +1,12 @@
 """The library call for Keras models."""
 
+import contextlib
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
+
+import tensorflow as tf
 
 from graphopt import tf_private
 from graphopt.api.fallback import logger
@@ -36,6 +40,8 @@ def optimize_fit[Model](
         )
     if not hasattr(model, "distribute_strategy"):
         raise GraphError("optimize_fit needs Keras's TensorFlow backend")
+    if _is_keras_3_on_workers(model):
+        tf_private.build_from_own_batch(model)
     for kind in _KINDS:
         setattr(model, f"make_{kind}_function", _optimizing_maker(model, kind, settings))
         setattr(model, f"{kind}_function", None)  # it is stock, or has other settings
@@ -47,10 +53,11 @@ def _optimizing_maker(model: Any, kind: str, settings: OptimizerConfig) -> Calla
     name = f"{kind}_function"
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        getattr(type(model), f"make_{name}")(model, *args, **kwargs)
+        with _logging_vectors(model, kind):
+            getattr(type(model), f"make_{name}")(model, *args, **kwargs)
         made = getattr(model, name)
         if not hasattr(made, "reports"):
-            steps = _Steps(settings)
+            steps = _Steps(settings, _Inlined if _loops_over_replicas(model) else OptimizedFunction)
             made = steps.swapped(made)
             made.reports = steps.reports
             setattr(model, name, made)
@@ -63,17 +70,59 @@ def _optimizing_maker(model: Any, kind: str, settings: OptimizerConfig) -> Calla
     return make
 
 
+def _is_keras_3(model: Any) -> bool:
+    return hasattr(model, "stateless_call")
+
+
+def _is_keras_3_on_workers(model: Any) -> bool:
+    """There its own `fit` and `evaluate` fail, in building the model and in averaging the logs."""
+    strategy = model.distribute_strategy
+    return _is_keras_3(model) and isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def _loops_over_replicas(model: Any) -> bool:
+    is_mirrored = model.distribute_strategy.num_replicas_in_sync > 1
+    return (
+        _is_keras_3(model)
+        and is_mirrored
+        and not model.jit_compile
+        and model.steps_per_execution > 1
+    )
+
+
+class _Inlined(OptimizedFunction):
+    """Keras 3's loop of steps calls a tf.function from a branch, where TensorFlow cannot give its
+    collectives their instance keys. So the step is traced into the branch itself."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.python_function if tf.inside_function() else super().__call__
+        return call(*args, **kwargs)
+
+
+def _logging_vectors(model: Any, kind: str) -> contextlib.AbstractContextManager[Any]:
+    """Keras 3 averages the workers' logs along their first axis, which a scalar lacks."""
+    if kind == "predict" or not _is_keras_3_on_workers(model):
+        return contextlib.nullcontext()
+    step = getattr(model, f"{kind}_step")
+
+    def with_an_axis(data: Any) -> Any:
+        logs = tf.nest.map_structure(tf.convert_to_tensor, step(data))
+        return tf.nest.map_structure(lambda log: log if log.shape.rank else log[None], logs)
+
+    return mock.patch.object(model, f"{kind}_step", with_an_axis)
+
+
 class _Steps:
     """Keras keeps its tf.functions in plain functions' closures. There is no other way in."""
 
-    def __init__(self, settings: OptimizerConfig) -> None:
-        self._settings, self._seen = settings, set[int]()
+    def __init__(self, settings: OptimizerConfig, wrapper: type[OptimizedFunction]) -> None:
+        self._settings, self._wrapper, self._seen = settings, wrapper, set[int]()
         self.found: list[OptimizedFunction] = []
         self.reports: list[Report] = []
 
     def swapped(self, value: Any) -> Any:
         if isinstance(value, tf_private.Function) and not isinstance(value, OptimizedFunction):
-            self.found.append(value := OptimizedFunction(value, self._settings))
+            self.found.append(value := self._wrapper(value, self._settings))
             value.reports = self.reports
         elif isinstance(value, types.FunctionType) and id(value) not in self._seen:
             self._seen.add(id(value))

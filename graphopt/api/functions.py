@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from graphopt import tf_private
 from graphopt.api.binding import bind_variables
-from graphopt.api.fallback import attempt, log, logger
+from graphopt.api.fallback import attempt, log, logger, tell_peers_of_mismatch
 from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
 from graphopt.config.loading import Source
@@ -145,6 +145,9 @@ class OptimizedFunction(tf_private.Function):  # type: ignore[misc]
         self._caller.given = args, kwargs
         try:
             return method(*args, **kwargs)
+        except tf.errors.OpError as error:
+            tell_peers_of_mismatch(error)
+            raise
         finally:
             self._caller.given = None
 
