@@ -1,22 +1,17 @@
 """Steps for mirrored workers, as factories for `workload=python cluster.strategy=mirrored`.
 
-`batch` is that of one replica. With `exchange=false` the replicas send nothing and so drift apart:
-that step is only for timing, as the limit of what joining collectives can gain.
+`batch` is that of one replica.
 """
-
-import contextlib
-from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 from common import click_loss, zipf
-from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 
 _BATCHES = 16  # made once, and cycled through
 
 
-def many_tables(strategy, tables=90, batch=256, rows=10_000, width=16, exchange=True):
+def many_tables(strategy, tables=90, batch=256, rows=10_000, width=16):
     """Plain variables with SGD."""
     variables = [tf.Variable(tf.random.uniform([rows, width], -0.05, 0.05)) for _ in range(tables)]
 
@@ -24,11 +19,11 @@ def many_tables(strategy, tables=90, batch=256, rows=10_000, width=16, exchange=
         columns = zip(variables, tf.unstack(ids, axis=1), strict=True)
         return [tf.nn.embedding_lookup(table, column) for table, column in columns]
 
-    step = _training(strategy, embed, variables, [tables * width, 64], _sgd(), exchange)
+    step = _training(strategy, embed, variables, [tables * width, 64], _sgd())
     return step, _dataset(batch, lambda rng: zipf(rng, rows, (batch, tables)))
 
 
-def keras_tables(strategy, tables=30, batch=256, rows=10_000, optimizer="SGD", exchange=True):
+def keras_tables(strategy, tables=30, batch=256, rows=10_000, optimizer="SGD"):
     """Keras 3 `Embedding` layers of three widths, with a Keras 3 optimizer."""
     layers = [keras.layers.Embedding(rows, (8, 16, 32)[index % 3]) for index in range(tables)]
     for layer in layers:
@@ -40,11 +35,11 @@ def keras_tables(strategy, tables=30, batch=256, rows=10_000, optimizer="SGD", e
     sizes = [sum(layer.output_dim for layer in layers), 64]
     variables = [layer.embeddings for layer in layers]
     update = getattr(keras.optimizers, optimizer)(0.01)
-    step = _training(strategy, embed, variables, sizes, update, exchange)
+    step = _training(strategy, embed, variables, sizes, update)
     return step, _dataset(batch, lambda rng: zipf(rng, rows, (batch, tables)))
 
 
-def ragged_bags(strategy, tables=24, batch=256, rows=10_000, width=16, longest=8, exchange=True):
+def ragged_bags(strategy, tables=24, batch=256, rows=10_000, width=16, longest=8):
     """The mean of up to `longest` rows for each example, so gradients differ in size."""
     variables = [tf.Variable(tf.random.uniform([rows, width], -0.05, 0.05)) for _ in range(tables)]
 
@@ -59,13 +54,13 @@ def ragged_bags(strategy, tables=24, batch=256, rows=10_000, width=16, longest=8
         is_used = np.arange(longest) < rng.integers(1, longest + 1, (tables, batch, 1))
         return np.where(is_used, zipf(rng, rows, is_used.shape), -1)
 
-    step = _training(strategy, embed, variables, [tables * width, 64], _sgd(), exchange)
+    step = _training(strategy, embed, variables, [tables * width, 64], _sgd())
     return step, _dataset(batch, padded_ids)
 
 
-def dense(strategy, batch=256, hidden=(256, 512, 256), exchange=True):
+def dense(strategy, batch=256, hidden=(256, 512, 256)):
     """No tables at all."""
-    step = _training(strategy, lambda inputs: [inputs], [], hidden, _sgd(), exchange)
+    step = _training(strategy, lambda inputs: [inputs], [], hidden, _sgd())
     return step, _dataset(batch, lambda rng: rng.random((batch, hidden[0]), np.float32))
 
 
@@ -73,7 +68,7 @@ def _sgd():
     return tf.compat.v1.train.GradientDescentOptimizer(0.01)
 
 
-def _training(strategy, embed, tables, sizes, optimizer, exchange):
+def _training(strategy, embed, tables, sizes, optimizer):
     layers = [keras.layers.Dense(units, "relu") for units in sizes[1:]]
     top = keras.Sequential([keras.Input([sizes[0]]), *layers, keras.layers.Dense(1)])
     weights = [*tables, *top.trainable_variables]
@@ -90,14 +85,9 @@ def _training(strategy, embed, tables, sizes, optimizer, exchange):
 
     @tf.function
     def step(iterator):
-        with contextlib.nullcontext() if exchange else _sending_nothing():
-            return strategy.reduce("MEAN", strategy.run(train, next(iterator)), axis=None)
+        return strategy.reduce("MEAN", strategy.run(train, next(iterator)), axis=None)
 
     return step
-
-
-def _sending_nothing():
-    return mock.patch.object(CollectiveAllReduce, "_all_reduce", lambda _, __, value, *___: value)
 
 
 def _dataset(batch, make_inputs):

@@ -1,6 +1,5 @@
-"""Random mirrored steps. Each worker builds one twice from a seed, and optimizes one of them."""
+"""Random mirrored steps. Each worker builds one from a seed, and compares its two forms."""
 
-import functools
 import random
 
 import keras
@@ -8,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-import graphopt
+from tests.replicas import Both, settings, states, worker_of
 
 STEPS, ROWS = 3, 11
 OPTIMIZERS = {
@@ -68,7 +67,7 @@ class Model:
         self.sizes = [[draw.choice([4, 7]), *draw.choices([0, 1, 4], k=7)] for _ in range(STEPS)]
         self.overrides = draw.choice(
             [[], [], [], ["min_tables=3"], ["max_tables=2"], ["sum_repeats=false"]]
-        ) + draw.choice([[], [], ["max_bucket_bytes=0"]])
+        ) + draw.choice([[], [], ["max_bucket_bytes=0"], ["max_gathered_bytes=0"]])
         dtypes = ["float32"] * 3
         if self.update in BY_HAND and self.update != "clip":
             dtypes += ["float64", "float16"]
@@ -168,34 +167,24 @@ class Model:
                 with tf.device(part.device):
                     apply(part, each)
 
-    def state(self):
-        """For each variable, its value on each local replica."""
-        variables = [*self.weights, self.seen]
-        return [[part.numpy() for part in _parts(self.strategy, v)] for v in variables]
-
 
 def _parts(strategy, variable):
     return strategy.experimental_local_results(variable)
 
 
 def check(strategy, seed):
-    """The optimized model's state, and whether its collectives were joined.
+    """Each local replica's weights after the optimized steps, and whether they were rewritten.
 
     The first worker traces anew for each batch size, and the others once for all sizes.
     """
-    worker = strategy.cluster_resolver.task_id
-    stock, ours = Model(strategy, seed), Model(strategy, seed)
-    overrides = [f"passes.fuse_collectives.{word}" for word in ours.overrides]
-    plain, optimized = stock.step(), graphopt.optimize(ours.step(), overrides)
-    halves = any(table.variable.dtype == tf.float16 for table in ours.tables)
-    tolerance = 2e-2 if halves else 2e-4
-    close = functools.partial(
-        np.testing.assert_allclose, rtol=tolerance, atol=tolerance, err_msg=f"seed {seed}: {ours}"
-    )
-    for number, sizes in enumerate(ours.sizes):
-        size = tf.constant(sizes[worker]) if worker else sizes[worker]
-        expected, found = (step(size, tf.constant(number)) for step in (plain, optimized))
-        tf.nest.map_structure(close, found, expected)
-    tf.nest.map_structure(close, ours.state(), stock.state())
-    passes = {done.name: done for done in optimized.report.passes}
-    return ours.state(), bool(passes["fuse_collectives"].rewrites)
+    worker, model = worker_of(strategy), Model(strategy, seed)
+    both = Both(strategy, model.step(), settings(*model.overrides))
+    halves = any(table.variable.dtype == tf.float16 for table in model.tables)
+    try:
+        for number, sizes in enumerate(model.sizes):
+            size = tf.constant(sizes[worker]) if worker else sizes[worker]
+            both.compare(size, tf.constant(number), tolerance=2e-2 if halves else 2e-4)
+    except Exception as error:
+        error.add_note(f"seed {seed}: {model}")
+        raise
+    return states(strategy, model.weights), bool(both.details)
