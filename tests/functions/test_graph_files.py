@@ -102,7 +102,8 @@ def test_a_graph_that_cannot_be_improved_comes_out_unchanged():
     with tf.Graph().as_default() as graph, v1.device(WORKER):
         variables, x = weights(), v1.placeholder(tf.float32, [4])
         results = [form(variables, x) for form in (call, loop, branch)]
-    result = graphopt.optimize_graph(graph.as_graph_def(), results)
+    words = ["passes.fuse_updates.enabled=false"]  # it gains on one host too
+    result = graphopt.optimize_graph(graph.as_graph_def(), results, overrides=words)
     assert not result.report.changed
     assert result.graph_def == graph.as_graph_def()
 
