@@ -8,6 +8,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
+from graphopt import tf_private
 from graphopt.cluster.mirrored import MirroredWorkers
 from graphopt.cluster.tasks import split_address
 from graphopt.errors import ClusterError, WorkloadError
@@ -31,6 +32,14 @@ def sum_of_replica_ids(strategy):
 
 def test_every_device_of_every_worker_is_a_replica(workers):
     assert workers.call(sum_of_replica_ids) == [[6, 6], [6, 6]]
+
+
+def test_a_step_can_be_traced_without_its_exchange(workers):
+    def alone(strategy):
+        with tf_private.sending_nothing():
+            return sum_of_replica_ids(strategy)
+
+    assert workers.call(alone) == [[0, 1], [2, 3]]
 
 
 def test_the_servers_are_bound_to_loopback(workers):

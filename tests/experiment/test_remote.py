@@ -20,7 +20,7 @@ v1 = tf.compat.v1
 
 
 def find(spec=None, **settings):
-    return find_cluster(ClusterConfig("remote", spec=spec, **settings))
+    return find_cluster(ClusterConfig(kind="remote", spec=spec, **settings))
 
 
 def test_a_live_job_keeps_its_state_and_its_session(run, cluster):

@@ -84,7 +84,7 @@ def test_gathering_rows_in_one_step_does_not_make_the_other_copy_the_table(monke
 
     monkeypatch.setitem(registered(), LAST, replace(registered()[LAST], function=gather_rows))
     monkeypatch.setattr(steps, "device_waiter", lambda: lambda: copied.append(read_is_a_copy()))
-    assert compare(lambda ids: tf.gather(table.read_value(), ids), (IDS,)).verification
+    assert compare(lambda ids: tf.gather(table.value(), ids), (IDS,)).verification
     assert sum(copied) == len(copied) / 2  # after each optimized step, and no stock one
     assert not read_is_a_copy()
 
@@ -134,8 +134,21 @@ def compare_own_batch(strategy):
     assert bits(tables) == before and result.verification
     assert not {"mlflow", "matplotlib", "scipy", "jinja2"} & (sys.modules.keys() - imported)
     assert "fuse_collectives" in result.report.in_one_line()
+    iterator = iter(strategy.distribute_datasets_from_function(lambda _: models.batches()))
+    assert compare(through_iterator(step), (iterator,)).speedup and bits(tables) == before
     step(ids)  # the job goes on
     return result.speedup, result.is_first_worker, bits(tables)
+
+
+@pytest.mark.parametrize("kind", ["one device", "central storage"])
+def test_the_strategies_that_keep_one_copy(kind):
+    central = tf.distribute.experimental.CentralStorageStrategy
+    strategy = tf.distribute.OneDeviceStrategy("CPU:0") if kind == "one device" else central()
+    step, tables = step_and_tables(strategy)
+    before = bits(tables)
+    with strategy.scope():
+        assert compare(step, (IDS,)).verification.tensors == 1 + TABLES
+    assert bits(tables) == before
 
 
 def test_two_devices_of_one_host():
