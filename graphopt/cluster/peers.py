@@ -21,11 +21,11 @@ _rounds = itertools.count()
 
 
 class Peers:
-    """A process that has none. Values must be JSON data."""
+    """A process that has none. Values must be JSON data, and a tuple comes back as a list."""
 
     is_first = True
 
-    def share(self, value: Any) -> list[Any]:
+    def share[T](self, value: T) -> list[T]:
         """Each worker's value, in the same order on all."""
         return [value]
 
@@ -50,7 +50,7 @@ class _Workers(Peers):
         self.is_first = own == self._tasks[0]
         self._is_over = False
 
-    def share(self, value: Any) -> list[Any]:
+    def share[T](self, value: T) -> list[T]:
         said = self._round([value], self._timeout_s)
         if gone := {task: _GONE for task, words in said.items() if not words}:
             self._is_over = True

@@ -156,8 +156,8 @@ class RunResult:
     def metrics(self) -> dict[str, float]:
         """The run's figures, under the names that they are tracked by."""
         found: dict[str, float] = {}
-        for figures in (self.speedup, self.verification):
-            found |= figures.metrics() if figures else {}
+        for part in (self.speedup, self.verification):
+            found |= part.metrics() if part else {}
         if self.one_host:
             found["one_host/step_ms"] = self.one_host.median_ms
         for name, side in (("baseline", self.baseline), ("optimized", self.optimized)):

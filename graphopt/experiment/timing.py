@@ -29,9 +29,8 @@ class Clock:
         """Every worker takes these steps at once. Mirrored ones all go by the first's clock."""
         works = [partial(_time_steps, step, numbers) for step in self._stepper.workers]
         start = time.perf_counter()
-        own = self._watchdog.call_all(self._what, works)
-        block: list[list[float]]
-        block, self._last_s = self._peers.share([own, time.perf_counter() - start])[0]
+        own = self._watchdog.call_all(self._what, works), time.perf_counter() - start
+        block, self._last_s = self._peers.share(own)[0]
         return block
 
     def block(self, numbers: range) -> None:

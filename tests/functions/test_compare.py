@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import graphopt
 from graphopt.errors import ConfigError, WorkloadError
 from tests.functions.support import on_coordinator, values
+from tests.mirrored.support import compare
 
 
 def counting(job):
@@ -34,7 +34,7 @@ def test_a_batch_runs_on_copies_while_another_worker_trains(job):
 
     (thread := threading.Thread(target=other_worker)).start()
     try:
-        result = graphopt.compare(step, (tf.ones(4),), job.coordinator, seconds=0)
+        result = compare(step, (tf.ones(4),), job.coordinator)
     finally:
         done.set()
         thread.join()
@@ -48,12 +48,12 @@ def test_the_steps_of_an_iterator_stand_as_training(job):
     variables, add = counting(job)
     step, batch = tf.function(lambda iterator: add(next(iterator))), np.ones(4, np.float32)
     with pytest.raises(ConfigError, match="needs coordinator="):
-        graphopt.compare(step, (job.iterator(batch),))
-    result = graphopt.compare(step, (job.iterator(batch),), job.coordinator, seconds=0)
+        compare(step, (job.iterator(batch),))
+    result = compare(step, (job.iterator(batch),), job.coordinator)
     assert "stand as training" in str(result) and not result.verification
     assert np.array_equal(values(variables), np.full((8, 4), result.steps))
 
     short = job.coordinator.create_per_worker_dataset(lambda: tf.data.Dataset.from_tensors(batch))
     with pytest.raises(WorkloadError, match="ran out"):
-        graphopt.compare(step, (iter(short),), job.coordinator, seconds=0)
+        compare(step, (iter(short),), job.coordinator)
     assert job.run(step, job.iterator(batch)).all()  # the coordinator is still of use

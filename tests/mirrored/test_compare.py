@@ -13,13 +13,10 @@ from graphopt.config.registry import registered
 from graphopt.errors import ClusterError, ConfigError, VerificationError, WorkloadError
 from tests.mirrored import models
 from tests.mirrored.models import BATCH, ROWS, TABLES, bits, step_and_tables
+from tests.mirrored.support import compare
 
 IDS = np.arange(BATCH)
 LAST = "coalesce_control"
-
-
-def compare(*args, **options):
-    return graphopt.compare(*args, seconds=0, **options)
 
 
 def on_one_host(dropout=0.0):
@@ -129,10 +126,9 @@ def compare_own_batch(strategy):
     ids = strategy.experimental_distribute_values_from_function(
         lambda context: tf.range(BATCH + context.replica_id_in_sync_group)
     )
-    before, imported = bits(tables), set(sys.modules)
+    before = bits(tables)
     result = compare(step, (ids,))
     assert bits(tables) == before and result.verification
-    assert not {"mlflow", "matplotlib", "scipy", "jinja2"} & (sys.modules.keys() - imported)
     assert "fuse_collectives" in result.report.in_one_line()
     iterator = iter(strategy.distribute_datasets_from_function(lambda _: models.batches()))
     assert compare(through_iterator(step), (iterator,)).speedup and bits(tables) == before
@@ -153,7 +149,11 @@ def test_the_strategies_that_keep_one_copy(kind):
 
 def test_two_devices_of_one_host():
     with graphopt.MirroredWorkers(1, gpus=2) as workers:
+        (before,) = workers.call(lambda _: set(sys.modules))
         workers.call(compare_own_batch)
+        (after,) = workers.call(lambda _: set(sys.modules))
+    assert "graphopt.comparison" in after - before
+    assert not {"mlflow", "matplotlib", "scipy", "jinja2"} & (after - before)
 
 
 def test_two_workers_agree_and_one_alone_does_not_wait_for_ever():
