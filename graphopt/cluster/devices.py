@@ -150,14 +150,14 @@ def check_placement(asked: dict[str, str], partition_graphs: Sequence[Any], work
     move: some ops have no GPU kernel, and others follow their variable.
     """
     used = set()
-    strays: dict[Any, Any] = {}
+    witnesses: dict[Any, Any] = {}
     for partition in partition_graphs:
         for node in partition.node:
             ran = _place(node.device, worker)
             used.add(ran)
             if node.name in asked and (meant := _place(asked[node.name], worker))[0] == ran[0]:
-                strays.setdefault(meant, node)
-    for meant, node in strays.items():
+                witnesses.setdefault(meant, node)
+    for meant, node in witnesses.items():
         if meant not in used:
             raise ClusterError(
                 f"nothing ran on {asked[node.name]}: {node.name} was moved to {node.device}"

@@ -35,19 +35,19 @@ class Tasks:
             rest[task] = self.cost[task] + max((rest[user] for user in self.after[task]), default=0)
         return rest
 
-    def makespan(self, lanes: Sequence[Hashable]) -> float:
-        """Each lane runs its tasks as they become ready. A task without a lane takes no time."""
+    def makespan(self, streams: Sequence[Hashable]) -> float:
+        """Each stream runs its tasks as they become ready. A task with none takes no time."""
         waiting = [len(sources) for sources in self.before]
         ready = [0.0] * len(self)
         queue = [(0.0, task) for task, count in enumerate(waiting) if not count]
         free: dict[Hashable, float] = {}
         while queue:
             end, task = heapq.heappop(queue)
-            lane = lanes[task]
+            stream = streams[task]
             if self.cost[task]:
-                end = free[lane] = max(end, free.get(lane, 0.0)) + self.cost[task]
+                end = free[stream] = max(end, free.get(stream, 0.0)) + self.cost[task]
             for user, copy in self.after[task].items():
-                arrival = end if lanes[user] == lane else end + copy
+                arrival = end if streams[user] == stream else end + copy
                 ready[user] = max(ready[user], arrival)
                 waiting[user] -= 1
                 if not waiting[user]:
