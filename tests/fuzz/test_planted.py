@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from graphopt.analysis.effects import NONE, Needs
 from graphopt.config.registry import registered
 from graphopt.graph.graph import Graph
-from graphopt.passes.fuse_and_shard import id_lists, routing, stages
+from graphopt.passes.fuse_and_shard import id_lists, keys, stages
 from graphopt.passes.fuse_transfers import constants
 from graphopt.passes.hoist_reads.first_turn import FirstTest
 from graphopt.passes.push_down import pooling
@@ -49,7 +49,7 @@ def bags_wrap(patch):
 
 
 def declared_rows_are_trusted(patch):
-    patch.setattr(routing.Table, "_may_grow", False)
+    patch.setattr(keys.Table, "_may_grow", False)
 
 
 def every_loop_takes_a_turn(patch):

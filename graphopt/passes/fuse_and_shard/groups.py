@@ -16,7 +16,7 @@ from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.order import topological
-from graphopt.passes.fuse_and_shard.units import Part
+from graphopt.passes.fuse_and_shard.parts import Part
 
 ASSIGNS = frozenset({"Assign", "AssignVariableOp"})
 PROBES = frozenset({"IsVariableInitialized", "VarIsInitializedOp"})

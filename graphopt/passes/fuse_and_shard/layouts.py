@@ -18,8 +18,8 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport
 from graphopt.passes.fuse_and_shard import Settings
 from graphopt.passes.fuse_and_shard.groups import GroupFinder, NotUnderstood, VariableGroup
+from graphopt.passes.fuse_and_shard.parts import Part
 from graphopt.passes.fuse_and_shard.stages import Stage
-from graphopt.passes.fuse_and_shard.units import Part
 from graphopt.passes.fuse_and_shard.variables import Variable
 
 _MESSAGE_BYTES = 2**31 - 2**16  # what gRPC carries, less room for the tensor's name and shape

@@ -16,9 +16,9 @@ from graphopt.passes.fuse_and_shard.groups import (
     PROBES,
     VariableGroup,
 )
+from graphopt.passes.fuse_and_shard.keys import Slot
 from graphopt.passes.fuse_and_shard.layouts import Shard
-from graphopt.passes.fuse_and_shard.routing import Slot
-from graphopt.passes.fuse_and_shard.units import Part
+from graphopt.passes.fuse_and_shard.parts import Part
 from graphopt.passes.fuse_and_shard.variables import Moved, Variable
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.copying import copy_subgraph

@@ -4,7 +4,6 @@ Every row of every table gets a key in one range of integers. The keys are dedup
 sorted by the variable that holds them, and cut into requests: one for each task and row shape.
 """
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -14,89 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from graphopt.analysis.joining import sums_in_any_order
 from graphopt.graph.devices import Device
 from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_and_shard.id_lists import Consecutive, Interleaved, search
+from graphopt.passes.fuse_and_shard.keys import INT32_MAX, Kind, Listed, Slot, Table
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.sums import sum_by
 
-_INT32_MAX = 2**31 - 1
-
-Kind = tuple[str, tuple[int, ...]]  # a dtype and a row shape
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A variable, as one stage reads or writes it."""
-
-    key: Hashable
-    device: Device
-    dtype: Any
-    row: tuple[int, ...]
-    is_new: bool = False  # a new variable may hold other tables' rows too
-
-    @property
-    def kind(self) -> Kind:
-        return self.dtype.name, self.row
-
-
-@dataclass(frozen=True)
-class Span:
-    """Rows of a part from `start` on, which are in `slot` from `offset` on."""
-
-    part: int
-    start: int
-    slot: Slot
-    offset: int
-
-
-@dataclass(eq=False)
-class Table:
-    name: str
-    layout: str
-    part_rows: tuple[int, ...]
-    spans: tuple[Span, ...]
-    ids: list[Tensor]
-
-    @property
-    def kind(self) -> Kind:
-        return self.spans[0].slot.kind
-
-    @property
-    def modulus(self) -> int:
-        return len(self.part_rows) if self.layout == "mod" else 1
-
-    @property
-    def may_reorder(self) -> bool:
-        return len(self.ids) == 1 or sums_in_any_order(self.spans[0].slot.dtype)
-
-    @functools.cached_property
-    def _may_grow(self) -> bool:
-        """A restore can give a variable more rows than it declares, and ids then reach them."""
-        by_declared_rows = self.layout == "range" and len(self.part_rows) > 1
-        return not by_declared_rows and not any(span.slot.is_new for span in self.spans)
-
-    @functools.cached_property
-    def capacity(self) -> int:
-        """The most rows that a part can have."""
-        most = max(self.part_rows)
-        return (_INT32_MAX if most <= _INT32_MAX else 1 << 48) if self._may_grow else most
-
-    @property
-    def id_limit(self) -> int:
-        """Ids below it reach no other table. A variable that may grow checks its own rows."""
-        return self.capacity * len(self.part_rows) if self._may_grow else sum(self.part_rows)
-
-    @functools.cached_property
-    def part_starts(self) -> list[int]:
-        """The first key of each part, and then the end."""
-        is_padded = self._may_grow or self.layout == "mod"
-        lengths = [self.capacity if is_padded else rows for rows in self.part_rows]
-        return [0, *itertools.accumulate(lengths)]
-
-
-Listed = tuple[Table, Tensor]  # one of a table's lists of ids
 
 
 @dataclass(eq=False)
@@ -146,7 +69,7 @@ class Route:
         self.tables = sorted(tables, key=lambda table: table.kind)
         starts = [0, *itertools.accumulate(t.part_starts[-1] for t in self.tables)]
         self._bases = dict(zip(self.tables, starts, strict=False))
-        self._dtype = tf.int32 if starts[-1] <= _INT32_MAX else tf.int64
+        self._dtype = tf.int32 if starts[-1] <= INT32_MAX else tf.int64
 
         def run(lists: Sequence[Listed], layout: type[Consecutive]) -> _Run:
             return _Run(lists, layout(build, [ids for _, ids in lists]))
@@ -237,7 +160,7 @@ class Route:
                 )
         elif shifts[0]:
             rows = build("AddV2", keys, int(shifts[0]))
-        if self._checks_ids and all(table.capacity <= _INT32_MAX for table in self.tables):
+        if self._checks_ids and all(table.capacity <= INT32_MAX for table in self.tables):
             rows = build.cast(rows, tf.int32)  # fewer bytes to send
         self._count = build("Size", keys)
         counts = build("Reshape", self._count, [1])

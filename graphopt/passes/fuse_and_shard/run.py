@@ -13,10 +13,11 @@ from graphopt.passes.fuse_and_shard.columns import rejoin, side_by_side
 from graphopt.passes.fuse_and_shard.dense import dense_shards
 from graphopt.passes.fuse_and_shard.folding import Folds
 from graphopt.passes.fuse_and_shard.layouts import table_shards
+from graphopt.passes.fuse_and_shard.parts import PartFinder
 from graphopt.passes.fuse_and_shard.relayout import Relayout
 from graphopt.passes.fuse_and_shard.stages import Stage, form_stages
 from graphopt.passes.fuse_and_shard.tables import TableRewriter, bypass_routing
-from graphopt.passes.fuse_and_shard.units import Unit, UnitFinder
+from graphopt.passes.fuse_and_shard.units import Unit, units_of
 from graphopt.rewrite.cleanup import retire
 from graphopt.rewrite.fixed_point import apply_rules
 from graphopt.rewrite.rules import Rule, load_rules
@@ -39,7 +40,8 @@ def _rewrite_tables(
     step = step_nodes(graph)
     # A variable can move only if every use of it does, also those outside the step.
     nodes = [node for node in graph if settings.relays_variables or node in step]
-    units = UnitFinder(graph, report).find(rules, nodes)
+    finder = PartFinder(graph, report)
+    units = [unit for rule in rules for unit in units_of(graph, list(finder.find(rule, nodes)))]
     if not units:
         return
     bypass_routing(graph, units)

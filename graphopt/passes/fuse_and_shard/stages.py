@@ -41,7 +41,7 @@ def waits(unit: Unit) -> list[Node]:
     return [c for node in (*unit.routing, *constants) for c in controls_of(node) if c not in own]
 
 
-def _outlets(unit: Unit) -> list[Node]:
+def _first_users(unit: Unit) -> list[Node]:
     """The first nodes that will wait for the stage's shared routing."""
     return [n for p in unit.parts for n in (p.takers if unit.kind == "update" else [p.anchor])]
 
@@ -68,15 +68,15 @@ def form_stages(graph: Graph, units: list[Unit], dedup: bool, report: PassReport
     """Lookups come before the updates of their level. Units of one level never wait for one
     another, so joining them makes no cycle."""
     where, context, needed_by = placement(graph), frames(graph), needs(graph)
-    outlets = {node for unit in units for node in _outlets(unit)}
+    first_users = {node for unit in units for node in _first_users(unit)}
     depth: dict[Node, int] = {}
     for node in run_order(graph):
         deepest = max([depth[source] for source in context.prerequisites(node)], default=0)
-        depth[node] = deepest + (node in outlets)
+        depth[node] = deepest + (node in first_users)
 
     stages: dict[tuple[Hashable, Traces], Stage] = {}
     for unit in units:
-        feeders, own = list(_feeders(unit)), _outlets(unit)
+        feeders, own = list(_feeders(unit)), _first_users(unit)
         level = max(depth[each.node if isinstance(each, Tensor) else each] for each in feeders)
         if any(depth[node] <= level for node in own):
             report.skip(unit.subject, "fusing its parts could make a cycle")

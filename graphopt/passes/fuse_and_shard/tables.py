@@ -9,10 +9,12 @@ from graphopt.graph import ops
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport
+from graphopt.passes.fuse_and_shard.keys import Listed, Slot, Span, Table
+from graphopt.passes.fuse_and_shard.parts import Part
 from graphopt.passes.fuse_and_shard.relayout import Relayout
-from graphopt.passes.fuse_and_shard.routing import Listed, Route, Slot, Span, Table
+from graphopt.passes.fuse_and_shard.routing import Route
 from graphopt.passes.fuse_and_shard.stages import Stage
-from graphopt.passes.fuse_and_shard.units import Part, Unit
+from graphopt.passes.fuse_and_shard.units import Unit
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import swap
 from graphopt.rewrite.copying import copy_subgraph
