@@ -144,8 +144,8 @@ def _largest_convex_set(
         _layers(order, remote, context.prerequisites),
         _layers(order[::-1], remote, lambda node: (u for u in graph.users(node) if u in step)),
     )
-    largest = set(max((layer for found in layers for layer in found), key=len, default=[]))
-    return [node for node in order if node in largest]
+    largest = max((set(layer) for found in layers for layer in found), key=len, default=None)
+    return [node for node in order if node in largest] if largest else []
 
 
 def _layers(

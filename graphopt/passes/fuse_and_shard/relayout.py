@@ -164,7 +164,7 @@ class Relayout:
             elif shapes(graph).rank(tensor):
                 maker = Builder(graph, scope, self._where[tensor.node].cpu)
                 shares[tensor] = maker.split(tensor, maker.constant(sizes, tf.int64), len(sizes))
-        copies = []
+        copies: list[Node] = []
         for index, shard in enumerate(shards):
             own = {tensor: pieces[index] for tensor, pieces in shares.items()}
             copies += copy_subgraph(Builder(graph, scope, shard.device), [update], own).values()

@@ -12,7 +12,7 @@ from graphopt.analysis.dims import MEASURES
 from graphopt.analysis.effects import Traces, effects, step_nodes
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node
+from graphopt.graph.node import Node, Tensor
 
 
 def past_samplers(graph: Graph, traces: Traces) -> tuple[Traces, set[Node]]:
@@ -21,7 +21,7 @@ def past_samplers(graph: Graph, traces: Traces) -> tuple[Traces, set[Node]]:
     for trace in pending:
         if isinstance(trace, Node) and ops.is_sampler(trace.op) and trace not in samplers:
             samplers.add(trace)
-            sources = (*trace.inputs, *trace.controls)
+            sources: list[Tensor | Node] = [*trace.inputs, *trace.controls]
             pending += [earlier for source in sources for earlier in effects(graph).of(source)]
     return frozenset(pending) - samplers, samplers
 
