@@ -1,2 +1,3 @@
 enabled: true
-min_bytes: 32768
+min_bytes: 131072
+trust_accumulators: false

@@ -8,6 +8,7 @@ from graphopt.config.checks import at_least
 @dataclass
 class Settings:
     min_bytes: int
+    trust_accumulators: bool
 
     def __post_init__(self) -> None:
         at_least("passes.fuse_updates.min_bytes", self.min_bytes, 0)

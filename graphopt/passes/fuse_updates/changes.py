@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from graphopt.graph.node import Node, Tensor
+from graphopt.passes.fuse_updates import Settings
 from graphopt.passes.fuse_updates.expressions import (
     DENSIFY,
     SUMS,
@@ -67,7 +68,7 @@ class Change:
     def replaced(self) -> list[Node]:
         return [*(tensor.node for tensor in self.gradients), *self.table.chain]
 
-    def rows(self, build: Builder, guards: Guards) -> list[Tensor]:
+    def rows(self, build: Builder, guards: Guards, settings: Settings) -> list[Tensor]:
         """Distinct ids and their rows. In a step where the rest is not zero, that is all rows."""
         result = self.table.result
         ids, sums = self.first.summed(build, *(rows.values for rows in self.gradients.values()))
@@ -78,7 +79,9 @@ class Change:
             return [ids, values]
 
         # What the chain makes of an untouched row, with the divisors at their worst.
-        least = {tensor: table.least(build) for tensor, table in self.divisors.items()}
+        least = {
+            tensor: table.least(build, ids, settings) for tensor, table in self.divisors.items()
+        }
         untouched = dict.fromkeys(self.gradients, build.constant(0, result.dtype))
         checks: list[Check] = [("zero", recomputed(build, self.nodes, least | untouched)(result))]
         checks += [("positive", scalar) for scalar in least.values()]

@@ -22,9 +22,11 @@ from graphopt.passes.fuse_updates.expressions import (
     recomputed,
     steps_with,
 )
-from graphopt.passes.fuse_updates.guards import Guards
+from graphopt.passes.fuse_updates.guards import Check, Guards
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import retire
+
+_RISING = frozenset({"Identity", "Sqrt", "Add", "AddV2"})
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,16 @@ class Table:
     result: Tensor
     chain: list[Node]
     sources: list[Tensor]
+    has_epsilon: bool  # it is one stored table, under a root and with a positive constant added
 
     @classmethod
     def of(cls, known: Expressions, result: Tensor) -> Table:
         chain = known.chain(result)
         taken = inputs_of(chain) if chain else [result]
-        return cls(result, chain, [tensor for tensor in taken if not known.is_scalar(tensor)])
+        numbers = [known.number(tensor) or 0 for tensor in taken if known.is_scalar(tensor)]
+        is_simple = len(taken) == 2 and all(node.op in _RISING for node in chain)
+        sources = [tensor for tensor in taken if not known.is_scalar(tensor)]
+        return cls(result, chain, sources, is_simple and min(numbers, default=0) > 0)
 
     @property
     def is_stored(self) -> bool:
@@ -54,10 +60,15 @@ class Table:
         picked = {source: build.gather(source, ids) for source in self.sources}
         return recomputed(build, self.chain, picked)(self.result)
 
-    def least(self, build: Builder) -> Tensor:
-        """Its smallest element, or NaN. Ops that keep the order are applied to that one alone."""
+    def least(self, build: Builder, ids: Tensor, settings: Settings) -> Tensor:
+        """Its smallest element, or NaN. Ops that keep the order are applied to that one alone.
+
+        An accumulator that is trusted is looked at in the rows of these ids only.
+        """
         tensor, rising = self._rising()
         whole = recomputed(build, [node for node in self.chain if node not in rising], {})(tensor)
+        if settings.trust_accumulators and self.has_epsilon:
+            whole = build.gather(self.sources[0], ids)
         smallest = build("Min", build("Reshape", whole, [-1]), 0)
         return recomputed(build, rising, {tensor: smallest})(self.result)
 
@@ -65,7 +76,7 @@ class Table:
         """The last ops of the chain that keep the elements' order, and the table before them."""
         tables = {*self.sources, *(node.output() for node in self.chain)}
         tensor, rising = self.result, list[Node]()
-        while tensor.node in self.chain and tensor.node.op in ("Identity", "Sqrt", "Add", "AddV2"):
+        while tensor.node in self.chain and tensor.node.op in _RISING:
             if len(taken := [each for each in tensor.node.inputs if each in tables]) > 1:
                 break
             rising.insert(0, tensor.node)
@@ -113,7 +124,7 @@ class _Division:
     ranks: Sequence[int]
 
 
-def divide_rows(graph: Graph, report: PassReport) -> None:
+def divide_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
     branches = [n for n in steps_with(graph, "StatelessIf") if n.inputs[0].node.op == "Any"]
     if not branches:
         return
@@ -121,7 +132,7 @@ def divide_rows(graph: Graph, report: PassReport) -> None:
     divisions = [found for branch in branches if (found := _division(known, branch))]
     for division in divisions:
         report.rewrote("division by row", division.branch.name)
-        _rewrite(known.beside(division.divisor.sources[0].node), division, guards)
+        _rewrite(known.beside(division.divisor.sources[0].node), division, guards, settings)
     guards.finish()
     tests = [node for each in divisions for node in (*each.test, *each.divisor.chain)]
     retire(graph, [*tests, *(each.branch for each in divisions)])
@@ -163,7 +174,7 @@ def _division(known: Expressions, branch: Node) -> _Division | None:
 
 def _uses_rows(body: Body, branch: Node, divisor: Tensor, test: list[Node]) -> bool:
     """Whether the function takes only rows of the divisor, and nothing of the test."""
-    inner, needed = body.graph, step_nodes(body.graph)
+    inner, needed, picks = body.graph, step_nodes(body.graph), 0
     for argument, tensor in zip(body.arguments, branch.inputs[1:], strict=True):
         for user in filter(needed.__contains__, inner.users(argument)):
             if tensor.node in test and tensor.node.op != "Const":
@@ -171,16 +182,17 @@ def _uses_rows(body: Body, branch: Node, divisor: Tensor, test: list[Node]) -> b
             is_pick = picks_rows(inner, user) and user.inputs[1].node is not argument
             if tensor == divisor and not is_pick:
                 return False
-    return all(
+            picks += tensor == divisor
+    return picks == 1 and all(
         ops.is_pure(node.op) and node.op not in ops.FUNCTIONAL and not node.controls
         for node in body.nodes
     )
 
 
-def _rewrite(build: Builder, division: _Division, guards: Guards) -> None:
+def _rewrite(build: Builder, division: _Division, guards: Guards, settings: Settings) -> None:
     branch, body, divisor = division.branch, division.usual, division.divisor
     made = dict(zip((node.output() for node in body.arguments), branch.inputs[1:], strict=True))
-    needed = step_nodes(body.graph)
+    needed, checks = step_nodes(body.graph), list[Check]()
     for node in topological(body.graph):
         if node in needed and node not in body.graph.pinned:
             inputs = [made[tensor] for tensor in node.inputs]
@@ -188,6 +200,7 @@ def _rewrite(build: Builder, division: _Division, guards: Guards) -> None:
                 results = inputs
             elif inputs[:1] == [divisor.result]:
                 results = [divisor.rows(build, inputs[1])]
+                checks.append(("positive", divisor.least(build, inputs[1], settings)))
             elif node.op == "Const" and all(u.op == "GatherV2" for u in body.graph.users(node)):
                 results = [build.constant(constant(body.graph, node.output()))]
             else:
@@ -205,7 +218,7 @@ def _rewrite(build: Builder, division: _Division, guards: Guards) -> None:
 
     given = [tensor for tensor in taken if tensor.node not in constants]
     usual = [(made[t], rank) for t, rank in zip(body.results, division.ranks, strict=True)]
-    results = guards.add(build, [("positive", divisor.least(build))], usual, given, long_way)
+    results = guards.add(build, checks, usual, given, long_way)
     build.graph.redirect(
         dict(zip(branch.outputs, results, strict=True)), {branch: [results[0].node]}
     )

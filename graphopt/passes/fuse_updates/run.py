@@ -24,7 +24,7 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     share_scalars(graph, report)
     reduce_rows(graph, settings, report)
     carry_rows(graph, settings, report)
-    divide_rows(graph, report)
+    divide_rows(graph, settings, report)
     write_rows(graph, settings, report)
     fuse(graph, [match_adam, match_momentum, match_descent], settings, report)
     add_rows(graph, settings, report)

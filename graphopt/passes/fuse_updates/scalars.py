@@ -62,7 +62,7 @@ def _alike(graph: Graph) -> list[list[Node]]:
             if name != "_class"
         )
         inputs = tuple(map(meaning_of, node.inputs))
-        group = groups[node.op, where[node], inputs, frozenset(node.controls), *attrs]
+        group = groups[node.op, where[node], inputs, frozenset(node.controls), tuple(attrs)]
         group.append(node)
         meaning[node] = group[0]
     return [group for group in groups.values() if group[0] in of_variables]

@@ -36,7 +36,7 @@ def carry_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
     }
     for result, (change, user) in changes.items():
         report.rewrote("rows carried", result.name)
-        ids, values = change.rows(known.beside(change.table.result.node), guards)
+        ids, values = change.rows(known.beside(change.table.result.node), guards, settings)
         users, inputs = graph.consumers(result), list(result.node.inputs)
         inputs[result.port] = values
         graph.rewire(result.node, inputs)
@@ -64,7 +64,7 @@ def reduce_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
     }
     for total, change in changes.items():
         report.rewrote("sum of rows", total.name)
-        _, values = change.rows(known.beside(total), guards)
+        _, values = change.rows(known.beside(total), guards, settings)
         graph.rewire(total, [values, *total.inputs[1:]])
     guards.finish()
     retire(graph, [node for change in changes.values() for node in change.replaced])
@@ -86,7 +86,7 @@ def write_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
         report.rewrote("sparse write", write.name)
         variable, build = write.inputs[0], known.beside(write.inputs[0].node)
         op = "ResourceScatterAdd" if DENSE_ADDS[write.op] > 0 else "ResourceScatterSub"
-        rows = change.rows(build, guards)
+        rows = change.rows(build, guards, settings)
         scatters[write] = build.node(op, variable, *rows, after=controls_of(write))
     graph.replace(scatters)
     guards.finish()

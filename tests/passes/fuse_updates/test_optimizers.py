@@ -17,6 +17,7 @@ from tests.passes.fuse_updates.support import (
 
 ADAM, MOMENTUM, DIVISION = {"fused Adam": 4}, {"fused momentum": 4}, {"division by row": 2}
 IN_PLACE, SPARED = {"rows added in place": 4}, {"table not copied": 2}
+TRUSTING = "passes.fuse_updates.trust_accumulators=true"
 
 
 def decaying(optimizers):
@@ -89,10 +90,11 @@ def test_a_penalty_makes_the_gradient_dense_without_another_table(flavour, dtype
     assert_rewritten(step, ADAM | {"rows added in place": 2})
 
 
-@pytest.fixture(scope="module")
-def adagrad():
+@pytest.fixture(scope="module", params=[[], [TRUSTING]])
+def adagrad(request):
+    """Without an epsilon, even a trusted accumulator is checked whole."""
     training = Training("keras", lambda o: o.Adagrad(0.05, epsilon=0.0))
-    return training, optimized(training.stock)
+    return training, optimized(training.stock, request.param)
 
 
 @pytest.mark.parametrize("stored", [0.0, -1.0, np.nan])
@@ -108,6 +110,18 @@ def test_an_untouched_row_with_a_bad_accumulator_still_spoils_its_weight(adagrad
     assert np.isnan(table[USED_ROWS:]).sum() == 1
     assert_rewritten(step, DIVISION)
     accumulator[ROWS - 1, 0].assign(0.1)
+
+
+def test_trusted_accumulators_are_checked_only_in_the_rows_that_a_step_uses():
+    training = Training("keras", lambda o: o.Adagrad(0.05))
+    step = optimized(training.stock, [TRUSTING])
+    both = training.stock, step, training.variables
+    assert_trains_alike(*both, batches(10))
+    for repeats in (True, False):
+        assert_trains_alike(*both, [batch(n, np.nan if n == 1 else 0, repeats) for n in range(4)])
+    training.optimizer._accumulators[0].value[ROWS - 1, 0].assign(-1.0)
+    step(*batch(0))
+    assert np.isfinite(training.weights[0].numpy()).all()
 
 
 def test_a_bad_id_still_fails(adagrad):
