@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from graphopt.analysis.frames import frames
     from graphopt.analysis.placement import placement
     from graphopt.analysis.shapes import constant, shapes
-    from graphopt.api import optimize, optimize_fit, optimize_graph, session_hook
+    from graphopt.api import optimize, optimize_fit, optimize_graph, reserve_streams, session_hook
     from graphopt.cluster.local import LocalCluster
     from graphopt.cluster.mirrored import MirroredWorkers
     from graphopt.cluster.strategy import local_strategy
@@ -34,6 +34,7 @@ __all__ = [
     "optimize_graph",
     "placement",
     "register_pass",
+    "reserve_streams",
     "retire",
     "session_hook",
     "shapes",
@@ -51,6 +52,7 @@ _HOMES = {
     "optimize_fit": "api",
     "optimize_graph": "api",
     "register_pass": "config.registry",
+    "reserve_streams": "api",
     "session_hook": "api",
     "stream": "graph.streams",
     # What a pass of your own needs.

@@ -59,6 +59,7 @@ class GraphStats:
     nodes: int
     control_edges: int  # those between hosts
     transfers: tuple[Transfer, ...]
+    gpu_copies: int | None = None  # to or from a GPU, where the workers are known to have one
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ class Report:
             f"nodes: {self.before.nodes} -> {self.after.nodes}; estimated transfers: "
             f"{len(self.before.transfers)} -> {len(self.after.transfers)}"
         ]
+        if self.after.gpu_copies is not None:
+            lines[0] += (
+                f"; estimated GPU copies: {self.before.gpu_copies} -> {self.after.gpu_copies}"
+            )
         if not self.before.transfers and not self.changed:
             lines.append("nothing to improve: no tensor moves between hosts or devices")
         for done in self.passes:
@@ -152,7 +157,9 @@ def combined(outer: Report, first: list[PassReport], inner: list[tuple[str, Repo
 def _sum(outer: GraphStats, inner: GraphStats, scope: str) -> GraphStats:
     moved = (replace(each, tensor=_in(scope, each.tensor)) for each in inner.transfers)
     edges = outer.control_edges + inner.control_edges
-    return GraphStats(outer.nodes + inner.nodes, edges, (*outer.transfers, *moved))
+    known = [stats.gpu_copies for stats in (outer, inner) if stats.gpu_copies is not None]
+    copies = sum(known) if known else None
+    return GraphStats(outer.nodes + inner.nodes, edges, (*outer.transfers, *moved), copies)
 
 
 def _in(scope: str, subject: str) -> str:

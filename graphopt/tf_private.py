@@ -145,6 +145,11 @@ def partition_graphs_of(run: Any) -> Any:
         context.disable_run_metadata()
 
 
+def set_replicas_per_worker(strategy: Any, gpus: int) -> None:
+    """A ParameterServerStrategy has no such argument, and takes every logical GPU."""
+    strategy.extended._num_gpus_per_worker = gpus
+
+
 def mirroring_on(devices: list[str]) -> Any:
     """A scope for making a MultiWorkerMirroredStrategy, which would use one CPU device at most."""
     kind = tf.DeviceSpec.from_string(devices[0]).device_type

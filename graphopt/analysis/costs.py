@@ -11,12 +11,24 @@ _WIRE_BYTES_PER_US = 1_700
 _MEMORY_BYTES_PER_US = 8_000
 _MULTIPLIES_PER_US = 25_000
 _DISPATCH_US = 1.0
+_COPY_US = 20.0  # to or from a GPU, with the wait for its stream
+_COPY_BYTES_PER_US = 12_000
+_LAUNCH_US = 5.0  # of a GPU kernel
 NO_COPY = ops.VARIABLES | ops.CONTROL_FLOW | ops.PLACEHOLDERS
 NO_COPY |= {"Const", "Identity", "Reshape", "ReadVariableOp", "Shape", "Size", "ExpandDims"}
 
 
 def transfer_us(size_bytes: int) -> float:
     return TRANSFER_US + size_bytes / _WIRE_BYTES_PER_US
+
+
+def copy_us(size_bytes: int) -> float:
+    return _COPY_US + size_bytes / _COPY_BYTES_PER_US
+
+
+def off_gpu_us(size_bytes: int) -> float:
+    """How much longer a CPU takes than a GPU, for one pass over this much."""
+    return max(0.0, size_bytes / _MEMORY_BYTES_PER_US - _LAUNCH_US)
 
 
 def compute_us(node: Node, shapes: Shapes) -> float:

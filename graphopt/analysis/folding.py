@@ -41,19 +41,19 @@ class Folding:
     def is_copied(self, tensor: Tensor) -> bool:
         """Whether it ends up as a constant that every device has for itself."""
         size, node = self._shapes.size(tensor), tensor.node
-        if size is None or size > _COPIED_ELEMENTS or not self._is_constant(node, _DEPTH):
+        if size is None or size > _COPIED_ELEMENTS or not self.is_constant(node, _DEPTH):
             return False
         users = self._graph.users(node)
         is_shared = len({self._where.host(user) for user in users}) > 1
-        return is_shared or all(self._is_constant(user, _DEPTH) for user in users)
+        return is_shared or all(self.is_constant(user, _DEPTH) for user in users)
 
-    def _is_constant(self, node: Node, depth: int) -> bool:
+    def is_constant(self, node: Node, depth: int = _DEPTH) -> bool:
         if node not in self._constants:
             if node.op in _METADATA:
                 found = all(static(self._shapes.of(t)) is not None for t in node.inputs)
             else:
                 found = bool(depth) and self._is_plain(node) and not node.controls
-                found = found and all(self._is_constant(t.node, depth - 1) for t in node.inputs)
+                found = found and all(self.is_constant(t.node, depth - 1) for t in node.inputs)
             self._constants[node] = found
         return self._constants[node]
 

@@ -22,8 +22,8 @@ class Placement:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._requests = {node: Device.parse(node.proto.device) for node in graph}
-        self.groups = _colocation_groups(graph)  # those of two nodes or more
+        self._requests = _requests(graph)
+        self.groups = _colocation_groups(graph, self._requests)  # those of two nodes or more
         self._group_of = {node: group for group in self.groups for node in group}
         for group in self.groups:
             self._requests.update(dict.fromkeys(group, self._group_request(group)))
@@ -96,13 +96,7 @@ class Placement:
         free = [n for n, d in self._requests.items() if d.task is None or d.type is None]
         free = [node for node in free if node not in self._group_of]
         for node in free:
-            lone_identity = (
-                node.op == "Identity"
-                and not node.proto.device
-                and not node.controls
-                and graph.dag.out_degree(node) == 1
-            )
-            if node.inputs and (node.op in _METADATA_OPS or lone_identity):
+            if follows_input(graph, node):
                 self._join(node, node.inputs[0].node)
         for node in free:
             if not node.inputs and len(node.dtypes) == 1 and node.op not in ops.PLACEHOLDERS:
@@ -116,16 +110,51 @@ class Placement:
             self._requests[node] = own.filled_from(theirs)
 
 
-def _colocation_groups(graph: Graph) -> list[list[Node]]:
+def follows_input(graph: Graph, node: Node) -> bool:
+    """Whether the placer puts it beside its input, if its request allows."""
+    is_bare = node.op == "Identity" and not node.proto.device and not node.controls
+    return node.op in _METADATA_OPS or (is_bare and graph.dag.out_degree(node) == 1)
+
+
+def is_generator(node: Node) -> bool:
+    """The placer leaves these for last, and puts each beside its users if they share a device."""
+    has_no_sources = not node.inputs and not node.controls
+    return has_no_sources and len(node.dtypes) == 1 and not node.output().is_ref
+
+
+def _requests(graph: Graph) -> dict[Node, Device]:
+    """Importing a graph gives a tied node the device of its first leader that has one."""
+    requests = {node: Device.parse(node.proto.device) for node in graph}
+    for node in () if graph.closed else graph:
+        if node.ties:
+            wishes = (requests[tie] for tie in node.ties if tie is not node)
+            requests[node] = next((wish for wish in wishes if wish != _ANY), requests[node])
+    return requests
+
+
+def _colocation_groups(graph: Graph, requests: dict[Node, Device]) -> list[list[Node]]:
+    """A handle overrules its user's request. Soft placement drops a tie between two hosts."""
     sets: UnionFind[Node] = UnionFind()
+    hosts: dict[Node, Device] = {}  # of each set, by its root
+
+    def host(node: Node) -> Device:
+        return hosts.get(sets[node]) or requests[node].host
+
+    def join(leader: Node, node: Node) -> None:
+        theirs, own = host(leader), host(node)
+        sets.union(leader, node)
+        hosts[sets[node]] = theirs.filled_from(own) if theirs.agrees_with(own) else theirs
+
     stores = [node for node in graph if node.has_handles]
     takers = {user for store in stores for user in graph.dag.successors(store)}
     for node in graph:
-        leaders = [tensor.node for tensor in node.handles()] if node in takers else []
-        if leaders and node.op in _MULTI_DEVICE:
-            leaders = []  # the ops inside go to the handles; the call itself does not
-        if leaders or node.ties:
-            sets.union(node, *leaders, *node.ties)
+        if node in takers and node.op not in _MULTI_DEVICE:  # the ops inside go to the handles
+            for tensor in node.handles():
+                join(tensor.node, node)
+    for node in graph:
+        for tie in node.ties:
+            if host(tie).agrees_with(host(node)):
+                join(tie, node)
     groups: dict[Node, list[Node]] = {}
     for node in graph:
         if node in sets.parents:

@@ -2,6 +2,7 @@
 
 from graphopt.api.fit import optimize_fit
 from graphopt.api.functions import OptimizedFunction, optimize
+from graphopt.api.gpus import reserve_streams
 from graphopt.api.graphs import Optimized, optimize_graph
 from graphopt.api.hook import session_hook
 
@@ -11,5 +12,6 @@ __all__ = [
     "optimize",
     "optimize_fit",
     "optimize_graph",
+    "reserve_streams",
     "session_hook",
 ]

@@ -15,6 +15,7 @@ import tensorflow as tf
 from graphopt import tf_private
 from graphopt.api.binding import bind_variables
 from graphopt.api.fallback import attempt, log, logger, tell_peers_of_mismatch
+from graphopt.api.gpus import for_function
 from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
 from graphopt.config.loading import Source
@@ -199,12 +200,14 @@ def _rewrite_or_keep(
 def _rewrite(call: Any, passed: dict[Any, Any], settings: OptimizerConfig) -> Report:
     library = Library(tf_private.functions_of(call.graph))
     known, name = set(library), call.get_attr("f").name
+    settings, no_streams = for_function(settings, library)
     compiler = Compiler(library, settings, portable=True)
     if reason := library.why_whole(Node(call.node_def)) or _why_not_here():
         return left_whole(name, reason)
     captured = {inner.ref(): outer for outer, inner in call.graph.captures} | passed
     arguments = [_describe(tensor, captured.get(tensor.ref())) for tensor in call.inputs]
     new_name, report = compiler.function(name, arguments, _caller())
+    report.passes += [no_streams] if no_streams.skipped else []
     if new_name != name:
         # A function is rewritten after those inside it, which is the order they are needed in.
         new = [function for key, function in library.items() if key not in known]

@@ -10,11 +10,13 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from graphopt.api.fallback import attempt, log
+from graphopt.api.gpus import for_session
 from graphopt.api.settings import is_disabled, load_settings
 from graphopt.compiler.driver import Compiler, refuse_new_layouts
 from graphopt.compiler.producer import Producer
 from graphopt.config.loading import Source
 from graphopt.config.optimizer import OptimizerConfig
+from graphopt.config.run import RunConfig
 from graphopt.errors import GraphError
 from graphopt.formats.files import MAX_BYTES
 from graphopt.formats.meta_graph import declare_meta_graph, output_names, to_meta_graph_def
@@ -57,6 +59,8 @@ def optimize_graph(
     if is_disabled(config):
         return _unchanged(graph_def, meta, "GRAPHOPT_DISABLE is set")
     settings = load_settings(overrides, config)
+    if not isinstance(config, RunConfig):  # the command starts workers of its own
+        settings = for_session(settings, runs_here=False)
     with attempt("the graph", settings) as tried:
         roles = {"fetches": _names(fetches), "feeds": _names(feeds), "keep": _names(keep)}
         producer = Producer(graph_def)

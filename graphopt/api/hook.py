@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from graphopt import tf_private
 from graphopt.api.fallback import attempt
+from graphopt.api.gpus import for_session
 from graphopt.api.graphs import optimize_graph
 from graphopt.api.live_graph import Overlay
 from graphopt.api.settings import is_disabled, load_settings
@@ -80,7 +81,9 @@ class SessionHook(v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
         if self._settings is None:
             return
         if self._router is None or self._router.live is not session.graph:
-            self._router = _Router(session.graph, self._settings, self.reports.append)
+            self._router = _Router(
+                session.graph, for_session(self._settings, runs_here=True), self.reports.append
+            )
         tf_private.reroute_runs(session, self._router.route)
 
 

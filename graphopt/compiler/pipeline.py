@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from graphopt.analysis.check import check
+from graphopt.analysis.copies import estimated_copies
 from graphopt.analysis.traffic import stats
 from graphopt.compiler.dump import Dump
 from graphopt.compiler.producer import Producer
@@ -12,7 +14,9 @@ from graphopt.config.plugins import failure
 from graphopt.config.registry import registered
 from graphopt.errors import GraphError, GraphOptError, PassError
 from graphopt.graph.graph import Graph
-from graphopt.pass_report import PassReport, Report
+from graphopt.pass_report import GraphStats, PassReport, Report
+from graphopt.rewrite.holding import held_on_cpu, hold_on_cpu
+from graphopt.rewrite.oversize import guard_messages
 
 
 class Pipeline:
@@ -35,9 +39,18 @@ class Pipeline:
         check(self._graph)
 
     def run(self) -> Report:
-        before = stats(self._graph)
-        reports = [self._run(name) for name in self._config.enabled(self._config.pipeline)]
-        return Report(before, stats(self._graph), reports, self._graph.layouts)
+        before = self._stats()
+        held, reports = held_on_cpu(self._graph), []
+        for name in self._config.enabled(self._config.pipeline):
+            reports.append(self._run(name))
+            hold_on_cpu(self._graph, held)
+        after = self._stats()  # a guard changes no message, but hides its shape
+        guard_messages(self._graph)
+        after = replace(after, nodes=len(self._graph))
+        return Report(before, after, reports, self._graph.layouts)
+
+    def _stats(self) -> GraphStats:
+        return replace(stats(self._graph), gpu_copies=estimated_copies(self._graph))
 
     def _run(self, name: str, checked: bool = True) -> PassReport:
         graph, report, settings = self._graph, PassReport(name), self._config.settings(name)

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphopt.api import optimize_graph
+from graphopt.api.gpus import with_gpus
 from graphopt.cluster import devices, staging
 from graphopt.cluster.devices import Needs
 from graphopt.cluster.session import Program, open_session
@@ -39,6 +40,9 @@ class GraphTrial:
         self._workload, self._config = workload, config
         if isinstance(workload.form, SavedModelFolder):
             refuse_new_layouts(config, "the SavedModel")
+        is_local_run = config.mode == "benchmark" and config.cluster.kind == "local"
+        if is_local_run and config.cluster.gpus is None:  # its workers get only the named GPUs
+            config = with_gpus(config, 0)
         self._result = optimize_graph(
             workload.graph, workload.fetches, workload.feeds, config=config, keep=workload.setup_ops
         )

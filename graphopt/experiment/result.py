@@ -170,6 +170,9 @@ class RunResult:
                 found |= side.times.metrics(name)
             if self.mirrored:
                 found[f"{name}/collectives"] = len(side.transfers)
+        for name, stats in (("baseline", self.report.before), ("optimized", self.report.after)):
+            if stats.gpu_copies is not None:
+                found[f"{name}/estimated_gpu_copies"] = stats.gpu_copies
         for done in self.report.passes:  # a pass may be in the pipeline twice
             figures = {
                 "seconds": done.seconds,

@@ -7,6 +7,7 @@ from functools import partial
 
 import tensorflow as tf
 
+from graphopt.api import reserve_streams
 from graphopt.cluster.child import Child
 from graphopt.cluster.local import LocalCluster
 from graphopt.cluster.quiet import wants_quiet
@@ -15,6 +16,7 @@ from graphopt.cluster.strategy import local_strategy
 from graphopt.cluster.tasks import Cluster, Task
 from graphopt.cluster.watchdog import Watchdog
 from graphopt.config.run import RunConfig
+from graphopt.errors import ConfigError
 from graphopt.experiment.function_trial import FunctionTrial, check_settings
 from graphopt.experiment.measuring import measure, target_of
 from graphopt.experiment.one_host import open_here
@@ -36,6 +38,12 @@ def _coordinate(config: RunConfig, cluster: Cluster, progress: Progress) -> RunR
     workload = prepare(config)
     progress("optimize", 0, None)
     strategy = local_strategy(cluster, workload.partitioner)
+    reserve_streams(strategy, streams := config.passes.assign_streams.num_streams)
+    if streams > 1 and strategy.num_replicas_in_sync > 1:
+        raise ConfigError(
+            "a tf.function with streams is compared on cluster.gpus=1 only, since stock's "
+            "replicas would all run on the streams of the first GPU"
+        )
     watchdog = Watchdog(cluster, cluster.tasks, Task("worker", 0), config.cluster.timeout_s)
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     stepper = partial(ScheduledStepper, coordinator=coordinator, watchdog=watchdog)

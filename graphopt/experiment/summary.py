@@ -122,6 +122,9 @@ def comparison(result: RunResult) -> list[tuple[str, str, str]]:
         add("Bytes a step", lambda side: size(side.bytes))
     if not result.mirrored:
         add("Control edges between hosts", lambda side: f"{side.control_edges:,}")
+    copies = result.report.before.gpu_copies, result.report.after.gpu_copies
+    if None not in copies:
+        rows.append(("GPU copies a step (estimated)", f"{copies[0]:,}", f"{copies[1]:,}"))
     add("Nodes", lambda side: f"{side.nodes:,}")
     return rows
 

@@ -18,14 +18,14 @@ _ALWAYS_ON_HOST = (tf.string, tf.resource)
 
 
 class Kernel(NamedTuple):
-    allowed: dict[str, frozenset[int]]  # DataType numbers, by attribute
+    allowed: dict[str, frozenset[int | bytes]]  # DataType numbers or strings, by attribute
     on_host: frozenset[str]  # the arguments that stay in host memory
 
 
 def find(op: str, device_type: str, **dtypes: Any) -> Kernel | None:
     """The kernel for these type attributes. Those left out have their defaults."""
 
-    def types(attr: str) -> list[int]:
+    def types(attr: str) -> list[int | bytes]:
         if attr in dtypes:
             return [dtypes[attr].as_datatype_enum]
         return _types_in(ops.attr_default(op, attr))
@@ -42,6 +42,12 @@ def runs_on(node: Node, device_type: str) -> bool:
     return ops.op_def(node.op) is None or kernel_of(node, device_type) is not None
 
 
+@functools.cache
+def has_gpu_support() -> bool:
+    """Without it, the registry cannot tell what a GPU runs."""
+    return bool(tf.test.is_built_with_gpu_support())
+
+
 def made_on_host(tensor: Tensor, device_type: str) -> bool:
     """Whether it is in host memory when its node is placed on such a device."""
     known = ops.op_def(tensor.node.op)
@@ -54,10 +60,18 @@ def read_on_host(node: Node, index: int, device_type: str) -> bool:
     return _on_host(node, input_args(node.op), index, node.inputs[index].dtype, device_type)
 
 
+def changes_memory(node: Node, index: int) -> bool:
+    """Whether that input is copied although both the node and its source are on one GPU."""
+    if index >= len(node.inputs) or (tensor := node.inputs[index]).dtype.is_floating:
+        return False
+    return made_on_host(tensor, "GPU") != read_on_host(node, index, "GPU")
+
+
 def _on_host(node: Node, args: tuple[Arg, ...], index: int, dtype: Any, device_type: str) -> bool:
     if device_type == "CPU" or dtype in _ALWAYS_ON_HOST:
         return True
-    if not args or any(arg.list_attr for arg in args):  # no kernel can speak for each of these
+    # No kernel can speak for a function's argument, or for each tensor of a list.
+    if not args or node.op == "Placeholder" or any(arg.list_attr for arg in args):
         return bool(dtype == tf.int32)
     kernel = kernel_of(node, device_type)
     # Without a kernel, soft placement takes the node to the CPU.
@@ -69,18 +83,24 @@ def _arg_names(node: Node, args: tuple[Arg, ...]) -> Iterator[str]:
         yield from [arg.name] * (node.attr(arg.number_attr).i if arg.number_attr else 1)
 
 
-def _types_in(value: Any) -> list[int]:
+def _types_in(value: Any) -> list[int | bytes]:
     if value is None:
         return []
+    if value.HasField("s"):
+        return [value.s]
     return list(value.list.type) if value.HasField("list") else [value.type]
 
 
-def _match(op: str, device_type: str, types: Callable[[str], list[int]]) -> Kernel | None:
+def _match(op: str, device_type: str, types: Callable[[str], list[int | bytes]]) -> Kernel | None:
     asked = functools.cache(types)
     for kernel in _registered(op, device_type):
         if all(allowed.issuperset(asked(attr)) for attr, allowed in kernel.allowed.items()):
             return kernel
     return None
+
+
+def _allowed(values: Any) -> frozenset[int | bytes]:
+    return frozenset([*values.type, *values.s])
 
 
 @functools.cache
@@ -89,7 +109,7 @@ def _registered(op: str, device_type: str) -> list[Kernel]:
     kernels = sorted(tf_private.kernels_for(op), key=lambda k: -k.priority)
     return [
         Kernel(
-            {each.name: frozenset(each.allowed_values.list.type) for each in kernel.constraint},
+            {each.name: _allowed(each.allowed_values.list) for each in kernel.constraint},
             frozenset(kernel.host_memory_arg),
         )
         for wanted in (device_type, "DEFAULT")

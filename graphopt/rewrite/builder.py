@@ -9,11 +9,17 @@ import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphopt.analysis.frames import Frame
-from graphopt.graph import ops
+from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor, input_args
 from graphopt.graph.protos import Shape
+
+
+def built(graph: Graph) -> set[Node]:
+    """The nodes that rewrites have built, some of which may be gone again."""
+    nodes: set[Node] = graph.facts.setdefault(built, set())
+    return nodes
 
 
 class Builder:
@@ -40,7 +46,7 @@ class Builder:
         key = (op, tuple(inputs), controls, repr(attrs)) if shared else None
         if key in self._built and self._built[key] in self.graph:
             return self._built[key]
-        node = self.graph.add(self._proto(op, attrs), inputs, controls)
+        node = self._add(self._proto(op, attrs), inputs, controls)
         if shared:
             self._built[key] = node
         return node
@@ -55,7 +61,7 @@ class Builder:
         key = (array.dtype.str, array.shape, array.tobytes())
         if key not in self._built or self._built[key] not in self.graph:
             proto = tf.make_tensor_proto(array)
-            node = self.graph.add(self._proto("Const", {"dtype": proto.dtype, "value": proto}))
+            node = self._add(self._proto("Const", {"dtype": proto.dtype, "value": proto}))
             # Entering as a loop constant needs no control edge to hold it in the frame.
             for loop in self.frame:
                 node = self.node(
@@ -76,7 +82,7 @@ class Builder:
         for key, value in node.proto.attr.items():
             if key not in ("_class", "_output_shapes"):
                 proto.attr[key].CopyFrom(value)
-        return self.graph.add(proto, node.inputs if inputs is None else inputs, after)
+        return self._add(proto, node.inputs if inputs is None else inputs, after)
 
     def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
         return tensor if tensor.dtype == dtype else self("Cast", tensor, DstT=dtype)
@@ -89,6 +95,9 @@ class Builder:
     def split(self, tensor: Tensor, sizes: Tensor | Sequence[int], count: int) -> list[Tensor]:
         if count == 1:
             return [tensor]
+        # A -1 may stand for more than an int32 holds. A GPU would have to copy wider sizes back.
+        if not isinstance(sizes, Tensor) and -1 in sizes and self.device.type == "CPU":
+            sizes = self.constant(sizes, tf.int64)
         return self.node("SplitV", tensor, sizes, 0, num_split=count).outputs
 
     def gather(self, values: Any, indices: Any) -> Tensor:
@@ -96,6 +105,14 @@ class Builder:
 
     def reshape_rows(self, tensor: Tensor, row: Sequence[int]) -> Tensor:
         return self("Reshape", tensor, [-1, *row])
+
+    def _add(self, proto: Any, inputs: Iterable[Tensor] = (), after: Iterable[Node] = ()) -> Node:
+        node = self.graph.add(proto, inputs, after)
+        built(self.graph).add(node)
+        names_gpu = self.device.type == "GPU" and kernels.has_gpu_support()
+        if names_gpu and not kernels.runs_on(node, "GPU"):  # it would fail the whole graph
+            self.graph.set_device(node, self.device.cpu)
+        return node
 
     def _bind(self, op: str, args: Sequence[Any], attrs: dict[str, Any]) -> list[Tensor]:
         """The flat inputs. Adds the attributes that follow from them to `attrs`."""
@@ -161,6 +178,7 @@ _SETTERS: dict[str, Any] = {
     "string": lambda attr, value: setattr(attr, "s", tf.compat.as_bytes(value)),
     "tensor": lambda attr, value: attr.tensor.CopyFrom(value),
     "shape": _set_shape,
+    "func": lambda attr, value: setattr(attr.func, "name", value),
     "list(type)": lambda attr, value: attr.list.type.extend(map(_enum, value)),
     "list(int)": lambda attr, value: attr.list.i.extend(value),
 }

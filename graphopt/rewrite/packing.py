@@ -20,6 +20,7 @@ from graphopt.rewrite.builder import Builder
 
 _STACKED_BYTES = 1 << 16  # a larger tensor is not worth copying twice to save two ops
 _INFERRED = -1  # the one size that SplitV works out itself
+_SIZE = tf.int64  # a pack may have more elements than an int32 can count
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Sent:
     wire: Tensor
     received: dict[Tensor, Tensor]
     signal: Node  # on the receiver, done once the message has arrived
+    beside: list[Tensor]  # the sizes, for a message in a GPU's memory
 
 
 @dataclass(eq=False)
@@ -63,8 +65,9 @@ def send_as_one(
     """
     packer = _Packer(sender, receiver, tf.as_dtype(cast) if cast else None, device_carrier)
     restore = {tensor: packer.add(tensor) for tensor in tensors}
-    wire, signal = packer.send(signals)
-    return Sent(wire, {tensor: finish() for tensor, finish in restore.items()}, signal)
+    wire, signal, beside = packer.send(signals)
+    received = {tensor: finish() for tensor, finish in restore.items()}
+    return Sent(wire, received, signal, beside)
 
 
 class _Packer:
@@ -72,6 +75,9 @@ class _Packer:
         self._out, self._in, self._narrow, self._on_device = sender, receiver, narrow, on_device
         self._shapes = shapes(sender.graph)
         self._parts: list[_Part] = []
+        self._told: list[_Part] = []  # sizes that travel beside the message
+        # A GPU splits int32 in host memory only, and float32 may be rounded on its way there.
+        self._lands_as_floats = receiver.device.type != "CPU" and on_device is tf.int32
 
     def add(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns what gives the tensor on the receiver, once all is sent."""
@@ -82,9 +88,11 @@ class _Packer:
             # A restore may have added rows. Grappler would fold in their declared number.
             opaque = self._out("GuaranteeConst", [-1, *dims[1:]])
             tensor, shape = self._out("Reshape", tensor, opaque), (None, *dims[1:])
-        if self._on_device is None or self._on_device == tensor.dtype:
-            return self._add(tensor, shape, is_large)
-        bits = self._add(self._out("Bitcast", tensor, type=self._on_device), shape, is_large)
+        is_carried = self._on_device is None or self._on_device == tensor.dtype
+        carried = tensor if is_carried else self._out("Bitcast", tensor, type=self._on_device)
+        bits = self._add(carried, shape, is_large)
+        if is_carried and not self._lands_as_floats:
+            return bits
         return lambda: self._in("Bitcast", bits(), type=tensor.dtype)
 
     def _add(self, tensor: Tensor, shape: Shape, is_large: bool) -> Callable[[], Tensor]:
@@ -96,18 +104,37 @@ class _Packer:
             self._parts.append(part)
             return lambda: part.received
         flat = _Part(self._out("Reshape", tensor, [-1]), (_INFERRED,), is_large)
-        sizes = _Part(self._out("Shape", tensor), (_INFERRED if shape is None else len(shape),))
+        sizes = _Part(self._sizes_of([tensor]), (_INFERRED if shape is None else len(shape),))
         self._parts.append(flat)
         self._tell(sizes, self._parts)
         return lambda: self._in("Reshape", flat.received, sizes.received)
+
+    def _sizes_of(self, tensors: Sequence[Tensor], *before: list[int]) -> Tensor:
+        dtype = _SIZE if self._on_device is None else tf.int32  # which a GPU keeps in host memory
+        sizes = self._out.node("ShapeN", tensors, out_type=dtype).outputs
+        return self._out.concat([*before, *sizes])
 
     def _tell(self, sizes: _Part, message: list[_Part]) -> None:
         if self._on_device is None:
             message.append(sizes)
         else:
-            sizes.arrived = sizes.tensor
+            self._told.append(sizes)
 
-    def send(self, signals: Sequence[Node]) -> tuple[Tensor, Node]:
+    def _send_beside(self) -> list[Tensor]:
+        """Joins the sizes whose number is known, so that they take one copy."""
+        joined = [part for part in self._told if not part.is_dynamic and part.shape[0]]
+        apart = [part for part in self._told if part not in joined]
+        for part in apart:
+            part.arrived = part.tensor
+        beside = [part.tensor for part in apart]
+        if joined:
+            beside.append(self._out.concat([part.tensor for part in joined]))
+            shares = self._in.split(beside[-1], [part.shape[0] for part in joined], len(joined))
+            for part, share in zip(joined, shares, strict=True):
+                part.arrived = share
+        return beside
+
+    def send(self, signals: Sequence[Node]) -> tuple[Tensor, Node, list[Tensor]]:
         alike: defaultdict[Hashable, list[_Part]] = defaultdict(list)
         for part in self._parts:
             key = (part.tensor.dtype, len(part.shape), part.shape[1:])
@@ -116,13 +143,16 @@ class _Packer:
         unstackers = [self._stack(parts, stacks) for parts in alike.values()]
 
         wire, unflatten = self._flatten(stacks)
+        beside = self._send_beside()
         if signals:
             wire = self._out.node("Identity", wire, after=signals).output()
         arrived = self._in("Identity", wire) if signals else wire
-        unflatten(arrived)
+        unflatten(
+            self._in("Bitcast", arrived, type=tf.float32) if self._lands_as_floats else arrived
+        )
         for unstack in unstackers:
             unstack()
-        return wire, arrived.node
+        return wire, arrived.node, beside
 
     def _stack(self, parts: list[_Part], stacks: list[_Part]) -> Callable[[], None]:
         """Adds the parts to `stacks` as one, and returns what takes them apart again."""
@@ -136,7 +166,7 @@ class _Packer:
         stacks.append(stack)
         header = None
         if rows.count(_INFERRED) > 1:
-            dims = self._out.concat(self._out.node("ShapeN", tensors).outputs)
+            dims = self._sizes_of(tensors)
             step = len(row) + 1
             firsts = self._out("StridedSlice", dims, [0], [count * step], [step]) if row else dims
             self._tell(header := _Part(firsts, (count,)), stacks)
@@ -157,7 +187,7 @@ class _Packer:
             only = stacks[0]
 
             def take_whole(arrived: Tensor) -> None:
-                only.arrived = self._in.cast(arrived, only.tensor.dtype)
+                only.arrived = self._widened(arrived, only)
 
             narrowed = self._narrowed(only.tensor.dtype)
             return self._out.cast(only.tensor, narrowed), take_whole
@@ -165,16 +195,17 @@ class _Packer:
         needs_sizes = sum(stack.is_dynamic for stack in stacks) > 1
         has_header = needs_sizes and self._on_device is None
         dtypes = {self._narrowed(stack.tensor.dtype) for stack in stacks}
-        carrier = _carrier(dtypes | {tf.int32} if has_header else dtypes)
+        carrier = _carrier(dtypes | {_SIZE} if has_header else dtypes)
         flats = [self._encode(stack, carrier) for stack in stacks]
-        sizes: Tensor | list[int] = [self._flat_size(stack, carrier) for stack in stacks]
+        sizes = [self._flat_size(stack, carrier) for stack in stacks]
+        apart = None
         if needs_sizes and not has_header:
-            sizes = self._out.concat(self._out.node("ShapeN", flats).outputs)
+            self._told.append(apart := _Part(self._sizes_of(flats), (len(flats),)))
         header = None
         if has_header:
             header = _Part(flats[0], (len(stacks) + 1,))
-            length = header.shape[0] * _ratio(tf.int32, carrier)
-            header.tensor = self._out.concat([[length], *self._out.node("ShapeN", flats).outputs])
+            length = header.shape[0] * _ratio(_SIZE, carrier)
+            header.tensor = self._sizes_of(flats, [length])
             flats.insert(0, self._encode(header, carrier))
 
         def take_shares(arrived: Tensor) -> None:
@@ -182,7 +213,7 @@ class _Packer:
                 told = self._decode(header, self._in("Slice", arrived, [0], [length]), carrier)
                 shares = self._in.split(arrived, told, len(flats))[1:]
             else:
-                shares = self._in.split(arrived, sizes, len(flats))
+                shares = self._in.split(arrived, apart.received if apart else sizes, len(flats))
             for stack, share in zip(stacks, shares, strict=True):
                 stack.arrived = self._decode(stack, share, carrier)
 
@@ -216,7 +247,10 @@ class _Packer:
                 tensor = self._in("StringToNumber", tensor, out_type=dtype)
             else:
                 tensor = self._in("Bitcast", tensor, type=dtype)
-        return self._in.cast(tensor, part.tensor.dtype)
+        return self._widened(tensor, part)
+
+    def _widened(self, tensor: Tensor, part: _Part) -> Tensor:
+        return tensor if self._lands_as_floats else self._in.cast(tensor, part.tensor.dtype)
 
 
 def _carrier(dtypes: set[Any]) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import jobs
+from benchmarks.copies import gpu_copies
 from benchmarks.measures import across_hosts, memory, timed, traffic, with_cost
 
 MODELS = Path(__file__).resolve().parents[1] / "models"
@@ -57,6 +58,10 @@ def hosts(*words, **network):
 
 def table_bytes(factory, **arguments):
     return case("bytes", *model(f"tables:{factory}", **arguments), measure=traffic)
+
+
+def on_gpus(*words, ps_gpus=0):
+    return case("gpu", *words, measure=partial(gpu_copies, ps_gpus=ps_gpus))
 
 
 def balance(skewed):
@@ -127,6 +132,11 @@ CASES = {
     "hosts-criteo-8ps": hosts(CRITEO, ps=8),
     "hosts-fm-l2": hosts(*model("library:fm")),
     "hosts-fm-l2-4-workers": hosts(*model("library:fm"), workers=4),
+    "gpu-26-keras-tables": on_gpus("workload=keras_tables"),
+    "gpu-56-feature-columns": on_gpus(*model("feature_columns", scale=4)),
+    "gpu-170-split-tables": on_gpus(MANY, "workload.tables=170"),
+    "gpu-two_tower-ps-gpus": on_gpus(*model("two_tower"), ps_gpus=1),
+    "gpu-mobilenet-v2": on_gpus(*model("mobilenet", network="MobileNetV2", alpha=0.35)),
     "bytes-keras-100k-rows": table_bytes("keras_table", rows=100_000),
     "bytes-keras-1m-rows": table_bytes("keras_table", rows=1_000_000),
     "bytes-bags": table_bytes("bags", distinct=100_000),

@@ -7,12 +7,12 @@ from common import seeded, v1
 IMAGE, CLASSES = (32, 32, 3), 10
 
 
-def build(scale=1):
+def build(scale=1, network="MobileNet", alpha=0.25):
     size = 8 * scale
     images = v1.placeholder(tf.float32, [None, *IMAGE], "images")
     labels = v1.placeholder(tf.int32, [None], "labels")
-    model = keras.applications.MobileNet(
-        IMAGE, alpha=0.25, weights=None, classes=CLASSES, classifier_activation=None
+    model = getattr(keras.applications, network)(
+        IMAGE, alpha=alpha, weights=None, classes=CLASSES, classifier_activation=None
     )
     graph = v1.get_default_graph()
     built = len(graph.get_operations())

@@ -42,6 +42,8 @@ def overrides(draw):
     for key, values in SETTINGS.items():
         if draw(st.integers(0, 2)) == 2:
             words.append(f"passes.{key}={draw(st.sampled_from(values))}")
+    if draw(st.integers(0, 2)) == 2:
+        words.append("cluster.gpus=2")
     return tuple(words)
 
 

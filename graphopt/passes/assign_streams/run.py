@@ -13,8 +13,6 @@ from graphopt.passes.assign_streams.estimate import Step
 from graphopt.passes.assign_streams.library import renumber_functions
 from graphopt.passes.assign_streams.units import Plan, Units
 
-_STREAMS = "passes.assign_streams.num_streams"
-
 
 def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     streams = settings.num_streams
@@ -48,7 +46,9 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
             if has_streams(Device.parse(node.proto.device)):
                 node.proto.attr[STAMP].i = streams
     elif not units.all:
-        report.skip(subject, "no op names a GPU; place some with tf.device", _STREAMS)
+        report.skip(
+            subject, "no op names a GPU, and none is known; set cluster.gpus", "cluster.gpus"
+        )
 
 
 def _move(graph: Graph, units: Units, plan: Plan, streams: int, report: PassReport) -> bool:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from networkx.utils import UnionFind
 
+from graphopt.analysis.gpus import gpus
 from graphopt.analysis.placement import Placement, placement
 from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.order import is_back_edge, topological
-from graphopt.graph.streams import has_streams
 
 
 class Slot(NamedTuple):
@@ -36,15 +36,16 @@ Plan = dict[Unit, Slot]  # a unit that is left out goes to its first stream
 
 
 class Units:
-    """All that runs on the workers' GPUs. A worker is known to have one if the graph names it."""
+    """All that runs on the workers' GPUs. A worker has one if the graph or the config says so."""
 
     def __init__(self, graph: Graph) -> None:
         self.all: list[Unit] = []
         self.of: dict[Node, Unit] = {}
-        if not any(has_streams(Device.parse(node.proto.device)) for node in graph):
-            return
         where = placement(graph)
-        hosts = {where.host(node) for node in graph if has_streams(where.device(node))}
+        hosts = {where.host(node) for node in graph}
+        hosts = {host for host in hosts if host.job != "ps" and gpus(graph).on_host(host)}
+        if not hosts:
+            return
         for nodes in _inseparable(graph, where):
             device = where.device(nodes[0])
             is_named = any(Device.parse(node.proto.device).type == "GPU" for node in nodes)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from graphopt.analysis.gpus import gpus
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import constant, shapes, static
 from graphopt.graph import ops
@@ -50,6 +51,7 @@ class TableRewriter:
     def __init__(self, graph: Graph, relayout: Relayout, report: PassReport) -> None:
         self._graph, self._relayout, self._report = graph, relayout, report
         self._where, self._shapes = placement(graph), shapes(graph)
+        self._gpus = gpus(graph)
         self._routed: dict[Hashable, tuple[Route, Stage, Table]] = {}  # each lookup, by `_use`
         self._results: dict[Node, Node] = {}
         self._signals: dict[Node, list[Node]] = {}  # new nodes that stand for an old one's control
@@ -72,7 +74,7 @@ class TableRewriter:
     def _table(self, units: list[Unit], ids: list[Tensor], number: int) -> Table:
         spans = []
         for index, part in enumerate(units[0].parts):
-            device = self._where[part.table.node].cpu
+            device = self._gpus.beside(part.table.node)
             own = Slot((number, index), device, part.dtype, part.shape[1:])
             placed = self._relayout.spans(part) or [(0, own, 0)]
             spans += [Span(index, *place) for place in placed]
@@ -235,7 +237,7 @@ class TableRewriter:
             self._graph.rewire(taker, inputs, [*taker.controls, *part.dropped_waits(taker)])
         for node in part.body:  # the route has brought the rows to the table
             if self._where.host(node) != self._where.host(part.table.node):
-                self._graph.move(node, self._where[part.table.node].cpu)
+                self._graph.move(node, self._gpus.beside(part.table.node))
         self._shapes.forget(node for node in part.body if node is not part.anchor)
 
     def _as_rows(self, build: Builder, tensor: Tensor, part: Part) -> Tensor:

@@ -6,8 +6,12 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from graphopt.analysis.copies import memory_crossings
+from graphopt.analysis.effects import step_nodes
+from graphopt.analysis.folding import Folding
+from graphopt.analysis.gpus import gpus
 from graphopt.analysis.placement import placement
-from graphopt.analysis.traffic import Crossing
+from graphopt.analysis.traffic import Crossing, crossings
 from graphopt.graph import kernels
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -40,10 +44,7 @@ _DATA_ARGUMENTS = ("value", "values", "tensor", "output")
 
 
 class Links(Protocol):
-    def place(self, node: Node) -> Device:
-        """The end of a link that the node is at."""
-
-    def serves(self, crossing: Crossing) -> bool: ...
+    def crossings(self) -> list[Crossing]: ...
 
     def objection(self, crossing: Crossing) -> str | None:
         """Why the tensor cannot be packed on this link."""
@@ -57,18 +58,18 @@ class Links(Protocol):
     def device_for(self, neighbour: Node, end: Device) -> Device:
         """Where to pack or unpack at one end, spelled as the graph spells it for `neighbour`."""
 
+    def gpu_ends(self, crossing: Crossing) -> tuple[Device | None, Device | None]:
+        """The requests of the GPUs that the tensor may come from and go to, beyond the link."""
+
 
 class BetweenHosts:
     """gRPC, which reads and writes host memory."""
 
     def __init__(self, graph: Graph) -> None:
-        self._where = placement(graph)
+        self._graph, self._where, self._gpus = graph, placement(graph), gpus(graph)
 
-    def place(self, node: Node) -> Device:
-        return self._where.host(node)
-
-    def serves(self, crossing: Crossing) -> bool:
-        return True
+    def crossings(self) -> list[Crossing]:
+        return crossings(self._graph)
 
     def objection(self, crossing: Crossing) -> str | None:
         dtype = crossing.tensor.dtype
@@ -83,32 +84,52 @@ class BetweenHosts:
         return None
 
     def device_for(self, neighbour: Node, end: Device) -> Device:
-        return (self._where[neighbour] if self.place(neighbour) == end else end).cpu
+        return (self._where[neighbour] if self._where.host(neighbour) == end else end).cpu
+
+    def gpu_ends(self, crossing: Crossing) -> tuple[Device | None, Device | None]:
+        tensor = crossing.tensor
+        if tensor.dtype == tf.int32 and tensor.node.op == "VariableShape":  # one for each table
+            return self._gpu_of([tensor.node]), None
+        if gpu_carrier(tensor.dtype) != tensor.dtype:
+            return None, None
+        source = None if _made_on_host(crossing) else self._gpu_of([tensor.node])
+        return source, None if _read_on_host(crossing) else self._gpu_of(crossing.users)
+
+    def _gpu_of(self, nodes: list[Node]) -> Device | None:
+        numbers = {self._where[node].number or 0 for node in nodes}
+        on_one = len(numbers) == 1 and all(map(self._gpus.may_run, nodes))
+        return self._where[nodes[0]] if on_one else None
 
 
 class WithinHost:
     """Copies between a host's CPU and GPUs. A stream counts as part of its GPU."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._where = graph, placement(graph)
+        self._graph, self._where, self._gpus = graph, placement(graph), gpus(graph)
+        self._folding = Folding(graph)
 
-    def place(self, node: Node) -> Device:
-        return physical(self._device(node), self._graph.streams_per_gpu)
+    def crossings(self) -> list[Crossing]:
+        graph = self._graph
+        hosts = {self._where.host(node) for node in step_nodes(graph)}
+        if not any(map(self._gpus.on_host, hosts)):
+            return []
+        found = crossings(graph, lambda node: physical(self._device(node), graph.streams_per_gpu))
+        within = filter(self._lands_packed, memory_crossings(graph, self._device))
+        return [*filter(self._serves, found), *within]
 
-    def serves(self, crossing: Crossing) -> bool:
+    def _serves(self, crossing: Crossing) -> bool:
         ends = {crossing.source.type, crossing.destination.type}
         same_host = crossing.source.host == crossing.destination.host
         return same_host and not crossing.is_control and ends <= {"CPU", "GPU"}
 
     def objection(self, crossing: Crossing) -> str | None:
         tensor = crossing.tensor
-        made = crossing.source.type == "GPU" and kernels.made_on_host(tensor, "GPU")
-        read = crossing.destination.type == "GPU" and any(
-            kernels.read_on_host(user, index, "GPU")
-            for user in crossing.users
-            for index, taken in enumerate(user.inputs)
-            if taken == tensor
-        )
+        if not tensor.dtype.is_floating and self._folding.is_constant(tensor.node):
+            return "Grappler works it out before the step, which a pack would prevent"
+        if self._lands_packed(crossing):
+            return None
+        made = crossing.source.type == "GPU" and _made_on_host(crossing)
+        read = crossing.destination.type == "GPU" and _read_on_host(crossing)
         if made or read:
             return "a GPU's op keeps it in host memory, where a pack would add a copy"
         if gpu_carrier(tensor.dtype) is None:
@@ -121,16 +142,39 @@ class WithinHost:
         return self.device_carrier(crossing), ends
 
     def device_carrier(self, crossing: Crossing) -> Any:
-        return gpu_carrier(crossing.tensor.dtype)
+        return tf.int32 if self._lands_packed(crossing) else gpu_carrier(crossing.tensor.dtype)
 
     def device_for(self, neighbour: Node, end: Device) -> Device:
-        device = self._device(neighbour)
-        return self._where[neighbour]._replace(type=device.type, number=device.number)
+        request = self._where[neighbour]  # if it is open, the pack is valid without a GPU too
+        return request if end.type == "GPU" else request.cpu
+
+    def gpu_ends(self, crossing: Crossing) -> tuple[Device | None, Device | None]:
+        return None, None
 
     def _device(self, node: Node) -> Device:
-        device = self._where.device(node)
-        is_fed = node.op == "Placeholder" and not self._graph.closed  # from host memory
-        return device.cpu if is_fed or device.type == "CPU" else device
+        # Where the workers have GPUs, a ps task may well see one too.
+        device = self._gpus.device(node, if_unknown=bool(self._graph.gpus))
+        return device.cpu if device.type == "CPU" else device
+
+    def _lands_packed(self, crossing: Crossing) -> bool:
+        """int32 on its way from host memory into a GPU's."""
+        if crossing.tensor.dtype != tf.int32 or crossing.destination.type != "GPU":
+            return False
+        from_host = crossing.source.type == "CPU" or _made_on_host(crossing)
+        return from_host and not _read_on_host(crossing)
+
+
+def _made_on_host(crossing: Crossing) -> bool:
+    return kernels.made_on_host(crossing.tensor, "GPU")
+
+
+def _read_on_host(crossing: Crossing) -> bool:
+    return any(
+        kernels.read_on_host(user, index, "GPU")
+        for user in crossing.users
+        for index, taken in enumerate(user.inputs)
+        if taken == crossing.tensor
+    )
 
 
 @functools.cache

@@ -3,20 +3,20 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from graphopt.analysis.effects import effects, needs, union
+from graphopt.analysis.effects import effects, needs, step_nodes, union
 from graphopt.analysis.frames import frames
+from graphopt.analysis.gpus import gpus
 from graphopt.analysis.shapes import shapes
-from graphopt.analysis.traffic import Crossing, crossings
+from graphopt.analysis.traffic import Crossing
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph
-from graphopt.graph.node import Node, Tensor
 from graphopt.pass_report import PassReport, Skip
 from graphopt.passes.fuse_transfers import Settings
 from graphopt.passes.fuse_transfers.constants import copy_constants
 from graphopt.passes.fuse_transfers.links import BetweenHosts, Links, WithinHost
 from graphopt.passes.fuse_transfers.schedule import Schedule
-from graphopt.rewrite.builder import Builder
-from graphopt.rewrite.packing import send_as_one
+from graphopt.passes.fuse_transfers.sending import send_packs
+from graphopt.passes.fuse_transfers.sides import keep_on_cpu
 
 _KEY = "passes.fuse_transfers."
 _LOOP_EDGES = ops.NEXT_ITERATION | {"LoopCond"}
@@ -25,12 +25,15 @@ _SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLi
 
 def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     copy_constants(graph, report)
+    keep_on_cpu(graph, report)
+    if any(map(gpus(graph).runs, step_nodes(graph))):
+        copy_constants(graph, report, by_device=True)
     _fuse_over(BetweenHosts(graph), graph, settings, report)
     _fuse_over(WithinHost(graph), graph, replace(settings, cast=None), report)
 
 
 def _fuse_over(links: Links, graph: Graph, settings: Settings, report: PassReport) -> None:
-    found = [crossing for crossing in crossings(graph, links.place) if links.serves(crossing)]
+    found = links.crossings()
     if not found:
         return
     schedule = Schedule(graph, found)
@@ -65,30 +68,7 @@ def _fuse_over(links: Links, graph: Graph, settings: Settings, report: PassRepor
         for crossing in group:
             report.skip(crossing.name, reason, setting)
 
-    arrivals: dict[Node, dict[Tensor | Node, Tensor | Node]] = {}  # by user, by what it took
-    for group in packs:
-        members = [crossing for crossing in group if not crossing.is_control]
-        signals = [crossing.tensor.node for crossing in group if crossing.is_control]
-        scope, frame = graph.fresh_scope("graphopt/pack"), context.of(members[0].tensor).frame
-        sender = Builder(
-            graph, scope, links.device_for(members[0].tensor.node, group[0].source), frame
-        )
-        receiver = Builder(
-            graph,
-            f"{scope}/unpack",
-            links.device_for(members[0].users[0], group[0].destination),
-            frame,
-        )
-        packed, on_device = [m.tensor for m in members], links.device_carrier(members[0])
-        sent = send_as_one(packed, signals, sender, receiver, settings.cast, on_device)
-        for crossing in group:
-            new = sent.signal if crossing.is_control else sent.received[crossing.tensor]
-            for user in crossing.users:
-                arrivals.setdefault(user, {})[crossing.carried] = new
-        riders = f" and {len(signals)} control edges" if signals else ""
-        report.rewrote("pack", sent.wire.node.name, f"{len(members)} tensors{riders}")
-    for user, moved in arrivals.items():
-        graph.substitute(user, moved)
+    send_packs(graph, links, packs, settings.cast, report)
 
 
 def _objection(

@@ -8,10 +8,12 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphopt.analysis.effects import step_nodes
 from graphopt.analysis.frames import TOP, frames
+from graphopt.analysis.gpus import gpus
+from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import Shapes
 from graphopt.errors import GraphError
 from graphopt.formats.function import Body
-from graphopt.graph import ops
+from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.library import MAX_DEPTH
@@ -35,7 +37,7 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     report.only_prepares = True
     if not any(node.op in ops.CALLS for node in graph):
         return
-    library = graph.library
+    library, own = graph.library, set(graph)
 
     @functools.cache
     def body_of(name: str) -> Body | None:
@@ -61,6 +63,17 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
             ]
     if report.rewrites:
         graph.facts.pop(Shapes, None)  # more is known of the results now
+        _soften(graph, [node for node in graph if node not in own])
+
+
+def _soften(graph: Graph, inlined: list[Node]) -> None:
+    """Inside a call, an op with no kernel for the GPU that it is given goes to the CPU. Outside
+    one, it would fail the whole graph."""
+    named = [node for node in inlined if Device.parse(node.proto.device).type == "GPU"]
+    if named and kernels.has_gpu_support():
+        where, on_gpu = placement(graph), gpus(graph)
+        for node in [node for node in named if not on_gpu.suits(node)]:
+            graph.set_device(node, where[node].cpu)
 
 
 def _is_movable(body: Body) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
 from graphopt.analysis.effects import needs, step_nodes
@@ -16,6 +16,7 @@ from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
 from graphopt.pass_report import PassReport
+from graphopt.passes.push_down.bad_ids import BadIds
 from graphopt.passes.push_down.rows import Builders, Refused, flat
 from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.cleanup import retire
@@ -35,6 +36,7 @@ class _Read:
     dedup: bool = False  # the ids may outnumber the table's rows
     direct: bool = False  # the gathers can go to the variable, with no read of all of it
     shape: tuple[int, ...] | None = None
+    guarded: list[Node] = field(default_factory=list)  # gathers that may be on a GPU
     waiters: list[Node] = field(default_factory=list)  # wait for it, and for the gathers anyway
 
     @property
@@ -47,10 +49,14 @@ def gather_on_ps(graph: Graph, report: PassReport) -> None:
     if not reads:
         return
     order, builders, accepted = _Order(graph, reads), Builders(graph), list[_Read]()
+    bad_ids = BadIds(graph)
     # The largest first: once some rows are fetched, a small table's join them for nothing.
     for read in sorted(reads, key=lambda read: -shapes(graph).estimated_bytes(read.node.output())):
         try:
             _plan(graph, read, order, has_company=bool(accepted) and accepted[0].direct)
+            if any(map(bad_ids.keep_home, read.gathers)):
+                raise Refused("a GPU gives zeros for a bad index, where the ps would fail")
+            read.guarded = list(filter(bad_ids.need_guard, read.gathers))
             accepted.append(read)
         except Refused as reason:
             for alias in read.aliases:
@@ -60,7 +66,7 @@ def gather_on_ps(graph: Graph, report: PassReport) -> None:
         how = "from the variable" if read.direct else "from its read"
         for gather in read.gathers:
             report.rewrote("gather on the ps", gather.name, how)
-        _rewrite(graph, read, builders)
+        _rewrite(graph, read, builders, bad_ids)
 
 
 def _remote_reads(graph: Graph) -> Iterator[_Read]:
@@ -158,8 +164,6 @@ def _plan(graph: Graph, read: _Read, order: _Order, has_company: bool) -> None:
     whole = [*read.others, *(alias for alias in read.aliases[1:] if alias in graph.fetches)]
     if any(needed[user] >= needed[gather] for user in whole for gather in gathers):
         raise Refused("the step needs the whole table there anyway")
-    if any(placement(graph)[gather].type == "GPU" for gather in read.gathers):
-        raise Refused("a gather on a GPU gives zeros for a bad id, and on the ps would fail")
 
     plain = all(ids_of(graph, gather) for gather in read.gathers)
     picked = sum(known.estimated_bytes(gather.output()) for gather in gathers)
@@ -183,7 +187,7 @@ def _plan(graph: Graph, read: _Read, order: _Order, has_company: bool) -> None:
         ]
 
 
-def _rewrite(graph: Graph, read: _Read, builders: Builders) -> None:
+def _rewrite(graph: Graph, read: _Read, builders: Builders, bad_ids: BadIds) -> None:
     ps = builders.beside(read.node)
     for alias in read.aliases[1:]:
         if alias.proto.device != str(ps.device):
@@ -192,8 +196,12 @@ def _rewrite(graph: Graph, read: _Read, builders: Builders) -> None:
         graph.rewire(waiter, controls=[c for c in waiter.controls if c not in read.aliases])
     replacements = {}
     for gather in read.gathers:
-        if read.direct or read.dedup or SPARSE_POOL.fullmatch(gather.op):
-            replacements[gather] = _gather(read, gather, builders.beside(gather), ps)
+        look_up = partial(_gather, read, gather, builders, ps)
+        if gather in read.guarded:
+            shape, worker = _table_shape(read, gather, ps), builders.beside(gather)
+            replacements[gather] = bad_ids.gather(gather, shape, look_up, worker)
+        elif read.direct or read.dedup or SPARSE_POOL.fullmatch(gather.op):
+            replacements[gather] = look_up(gather.inputs[1])
         else:
             graph.move(gather, ps.device)
     for node in read.metadata:
@@ -217,8 +225,16 @@ def _controls(user: Node) -> list[Node]:
     return found
 
 
-def _gather(read: _Read, old: Node, worker: Builder, ps: Builder) -> Node:
-    table, ids, *rest = old.inputs
+def _table_shape(read: _Read, gather: Node, ps: Builder) -> Tensor:
+    """As the step finds it, since a restore may have made the table longer."""
+    if not read.direct:
+        return ps("Shape", gather.inputs[0])
+    return ps("VariableShape", read.node.inputs[0], after=_controls(gather))
+
+
+def _gather(read: _Read, old: Node, builders: Builders, ps: Builder, ids: Tensor) -> Node:
+    table, _, *rest = old.inputs
+    worker, cpu = builders.beside(old), builders.beside(old, on_cpu=True)
 
     def lookup(ids: Tensor) -> Node:
         if not read.direct:
@@ -227,10 +243,10 @@ def _gather(read: _Read, old: Node, worker: Builder, ps: Builder) -> Node:
         return ps.node("ResourceGather", handle, ids, dtype=table.dtype, after=_controls(old))
 
     if SPARSE_POOL.fullmatch(old.op):
-        distinct, index = worker.node("Unique", ids, out_idx=ids.dtype).outputs
+        distinct, index = cpu.node("Unique", ids, out_idx=ids.dtype).outputs
         return worker.copy(old, [lookup(distinct).output(), index, *rest])
     if not read.dedup:
         return lookup(ids)
-    distinct, index = worker.node("Unique", flat(worker, ids)).outputs
-    index = worker("Reshape", index, worker("Shape", ids))
+    distinct, index = cpu.node("Unique", flat(cpu, ids)).outputs
+    index = cpu("Reshape", index, cpu("Shape", ids))
     return worker.node("GatherV2", lookup(distinct).output(), index, 0, fresh=True)

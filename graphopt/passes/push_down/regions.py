@@ -13,6 +13,7 @@ from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
+from graphopt.passes.push_down.bad_ids import BadIds
 
 LARGE_BYTES = 4096  # a smaller tensor costs about what its place in a pack does
 MOST_NEIGHBOURS = 16  # of a node that serves one variable, and not the whole model
@@ -60,6 +61,7 @@ class Regions:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._shapes = graph, shapes(graph)
         self._where, self._step = placement(graph), step_nodes(graph)
+        self._bad_ids = BadIds(graph)
         self.moved: dict[Node, Device] = {}
 
     def host(self, node: Node) -> Device:
@@ -159,7 +161,7 @@ class Regions:
             return False
         if node.has_handles or node.handles() or not kernels.runs_on(node, "CPU"):
             return False
-        if takes_ids and self._where[node].type == "GPU":  # which forgives bad ids
+        if takes_ids and self._bad_ids.keep_home(node):
             return False
         # Beside a ref variable, it sees the value of its own moment. Only numbers can be copied.
         live = (tensor for tensor in node.inputs if self.is_live(tensor))

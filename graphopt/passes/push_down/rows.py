@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphopt.analysis.frames import frames
+from graphopt.analysis.gpus import gpus
 from graphopt.analysis.placement import placement
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
@@ -25,11 +26,13 @@ class Builders:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._where, self._frames = graph, placement(graph), frames(graph)
+        self._gpus = gpus(graph)
 
-    def beside(self, node: Node, on_cpu: bool = False) -> Builder:
-        device = self._where[node]
-        device = device.cpu if on_cpu and device.type == "GPU" else device
-        return Builder(self._graph, SCOPE, device, self._frames.of(node).frame)
+    def beside(self, node: Node, on_cpu: bool = False, in_frame_of: Node | None = None) -> Builder:
+        """`on_cpu` is for ids and sizes, which would otherwise go to a GPU and back."""
+        is_open = self._where[node].type in (None, "GPU")
+        device = self._where[node].cpu if on_cpu and is_open else self._gpus.beside(node)
+        return Builder(self._graph, SCOPE, device, self._frames.of(in_frame_of or node).frame)
 
 
 def outside_sources(nodes: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:

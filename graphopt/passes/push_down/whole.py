@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from graphopt.analysis.costs import TRANSFER_US, transfer_us
+from graphopt.analysis.cut import AWAY, HOME, Net, cheapest
 from graphopt.analysis.effects import step_nodes
 from graphopt.analysis.lookups import picks, table_filled_by
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes, static
 from graphopt.analysis.traffic import crossings
-from graphopt.graph import ops
+from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import is_back_edge, topological
 from graphopt.pass_report import PassReport
-from graphopt.passes.push_down.cut import HOME, SERVER, Net, cheapest
+from graphopt.passes.push_down.bad_ids import BadIds
 from graphopt.passes.push_down.regions import (
     LARGE_BYTES,
     MOST_NEIGHBOURS,
@@ -26,6 +27,7 @@ from graphopt.passes.push_down.regions import (
     streaming_us,
 )
 from graphopt.passes.push_down.rows import Builders
+from graphopt.rewrite.builder import Builder
 
 _PACKED_US = 5.0  # for one more tensor or signal in a message
 _OWN_SUM_US = 30.0  # for a gradient that is summed by id apart from the other tables'
@@ -105,7 +107,7 @@ def _nets(
     graph: Graph, regions: Regions, nodes: list[Node], home: Device, server: Device
 ) -> Iterator[Net]:
     """What the server pays, in nanoseconds: for each node that it runs, and each transfer."""
-    numbers, sides = {node: n for n, node in enumerate(nodes)}, {home: HOME, server: SERVER}
+    numbers, sides = {node: n for n, node in enumerate(nodes)}, {home: HOME, server: AWAY}
 
     def members(some: list[Node]) -> frozenset[int]:
         places = (numbers.get(node, sides.get(regions.host(node))) for node in some)
@@ -123,7 +125,7 @@ def _nets(
             yield net(
                 frozenset({HOME, number}), _wire_us(min(rows, regions.size_bytes(node.output())))
             )
-            yield net(frozenset({SERVER, number}), _OWN_SUM_US)
+            yield net(frozenset({AWAY, number}), _OWN_SUM_US)
             tensors += node.outputs
         else:
             tensors += (*node.inputs, *node.outputs)
@@ -138,9 +140,9 @@ def _nets(
         if source:
             yield net(source | users, cost_us)
         else:  # a third host sends it to each side that uses it
-            yield from (net(users | {side}, cost_us) for side in (HOME, SERVER))
+            yield from (net(users | {side}, cost_us) for side in (HOME, AWAY))
         if regions.is_live(tensor):
-            yield net(users - {SERVER} | {HOME}, streaming_us(size))
+            yield net(users - {AWAY} | {HOME}, streaming_us(size))
     step = step_nodes(graph)
     for source in dict.fromkeys(each for node in nodes for each in (node, *node.controls)):
         if graph.dag.out_degree(source) <= MOST_NEIGHBOURS:
@@ -167,6 +169,8 @@ def _hops(graph: Graph, host: Callable[[Node], Device]) -> int:
 
 def _apply(graph: Graph, regions: Regions, moves: list[_Move], report: PassReport) -> None:
     where, builders = placement(graph), Builders(graph)
+    bad_ids = BadIds(graph)
+    guarded = {node for move in moves for node in move.nodes if bad_ids.need_guard(node)}
     # Sending a ref variable's value made one copy, which all its users on that host saw.
     sent = dict.fromkeys(
         (tensor, move.home)
@@ -180,11 +184,28 @@ def _apply(graph: Graph, regions: Regions, moves: list[_Move], report: PassRepor
         copy = builders.beside(tensor.node)("Snapshot", tensor)
         for user in users:
             graph.substitute(user, {tensor: copy})
+    replacements: dict[Node, Node] = {}
     for move in moves:
         for node in move.nodes:
-            graph.move(node, where[move.anchor].cpu)
+            server = builders.beside(move.anchor, in_frame_of=node)
+            if node in guarded and picks(node.op):
+                replacements[node] = _guarded_gather(node, server, bad_ids)
+                continue
+            if node in guarded:
+                bad_ids.segment_sum(node)
+            can_run = server.device.type != "GPU" or kernels.runs_on(node, "GPU")
+            graph.move(node, server.device if can_run else server.device.cpu)
         report.rewrote("work beside its variable", move.seed.name, f"{len(move.nodes)} ops")
+    graph.replace(replacements)
     # What an earlier step could not do for a table is done now.
     sent_still = {crossing.name for crossing in crossings(graph)}
     kept_home = {tensor.name for node in regions.moved for tensor in node.inputs} - sent_still
     report.skipped[:] = [skip for skip in report.skipped if skip.subject not in kept_home]
+
+
+def _guarded_gather(old: Node, server: Builder, bad_ids: BadIds) -> Node:
+    table, _, *axis = old.inputs
+    shape = server("Shape", table)
+    return bad_ids.gather(
+        old, shape, lambda good: server.copy(old, [table, good, *axis], old.controls), server
+    )

@@ -148,7 +148,6 @@ def test_a_gather_in_a_loop_moves(compare, v1_control_flow):
             lambda value: value @ tf.ones([WIDTH, 1]),
             "needs the whole table there anyway",
         ),
-        (ROWS, "/device:GPU:0", lambda value: [], "gives zeros for a bad id"),
     ],
 )
 def test_a_gather_that_gains_nothing_or_would_change_is_left(rows, device, use, reason):
