@@ -103,7 +103,6 @@ class FitJob:
 
 def _measure(open_stock, open_optimized, config):
     from graphopt.comparison.steps import Inline
-
     from graphopt.experiment.timing import time_in_turn
     from graphopt.experiment.verify import verify
 

@@ -21,7 +21,6 @@ from graphopt.rewrite.builder import Builder
 from graphopt.rewrite.sums import sum_by
 
 
-
 @dataclass(eq=False)
 class Request:
     """The ids for one task's variables of one dtype and row shape, which travel together."""
