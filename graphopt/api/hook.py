@@ -124,7 +124,7 @@ class _Router:
                     self._routes[run] = None
                 return
             rewrite = self._rewrite(run, step, inner)
-        self._routes[run] = rewrite and _route(rewrite.overlay, run)
+        self._routes[run] = _route(rewrite.overlay, run) if rewrite else None
 
     def _step_among(self, run: _Run, asked: list[Any]) -> set[str]:
         """The fetches that make this run a step, if it is one."""

@@ -109,7 +109,10 @@ class _Functions:
 
     def __init__(self, library: Library, dtype: Any) -> None:
         self._library, self._dtype = library, dtype
-        self._area = {"dtypes": [dtype, tf.int64], "shared_name": f"graphopt_pieces_{dtype.name}"}
+        self._area: dict[str, Any] = {
+            "dtypes": [dtype, tf.int64],
+            "shared_name": f"graphopt_pieces_{dtype.name}",
+        }
         self.deposit = self._define(self._deposit, [dtype], [dtype])
         self.collect = self._define(self._collect, [dtype], [dtype])
 

@@ -14,7 +14,7 @@ _PARSERS = {"ParseExample", "ParseExampleV2", "ParseSingleExample"}
 class Feature(NamedTuple):
     key: bytes
     dtype: Any
-    count: int | None  # of its values, unless that varies
+    length: int | None  # unless it varies
 
 
 def features_parsed_from(tensor: Any) -> list[Feature]:

@@ -89,7 +89,7 @@ class Step:
         """An op outside any scope is best known by its weight's name."""
         sources = self._sources(self._named[name]) if name in self._named else []
         weight = next(filter(None, map(self._store_behind, sources)), None)
-        return weight and (weight.name.rpartition("/")[0] or weight.name)
+        return (weight.name.rpartition("/")[0] or weight.name) if weight else None
 
     def bytes_read(self, task: str) -> Counter[str]:
         """Of each variable on `task`: the rows that are looked up, or all of it if it is sent."""

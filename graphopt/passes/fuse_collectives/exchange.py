@@ -48,8 +48,8 @@ def exchange(
     `riders` end to end, and the node after which all have arrived."""
     layout: defaultdict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
     for table, form in enumerate(formats):
-        stack = table if form.row is None else (form.dtype, form.row)
-        layout[form.id_dtype, form.is_summed].setdefault(stack, []).append(table)
+        kind = table if form.row is None else (form.dtype, form.row)
+        layout[form.id_dtype, form.is_summed].setdefault(kind, []).append(table)
     sections = [list(stacks.values()) for stacks in layout.values()]
 
     sent: list[Rows] = []

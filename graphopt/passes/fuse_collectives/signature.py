@@ -9,7 +9,7 @@ fingerprint, for plans whose shapes happen to agree.
 import functools
 import hashlib
 import importlib.metadata
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +31,7 @@ MISMATCH = (
 )
 
 
-def fingerprint(plan: Hashable) -> NDArray[np.int32]:
+def fingerprint(plan: object) -> NDArray[np.int32]:
     digest = hashlib.sha256(repr((_version(), plan)).encode()).digest()
     return np.frombuffer(digest[:8], "<i4")
 

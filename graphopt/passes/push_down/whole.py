@@ -144,10 +144,10 @@ def _nets(
         if regions.is_live(tensor):
             yield net(users - {AWAY} | {HOME}, streaming_us(size))
     step = step_nodes(graph)
-    for source in dict.fromkeys(each for node in nodes for each in (node, *node.controls)):
-        if graph.dag.out_degree(source) <= MOST_NEIGHBOURS:
-            waiters = [u for u in graph.users(source) if u in step and source in u.controls]
-            yield net(members([source, *waiters]), _PACKED_US)
+    for awaited in dict.fromkeys(each for node in nodes for each in (node, *node.controls)):
+        if graph.dag.out_degree(awaited) <= MOST_NEIGHBOURS:
+            waiters = [u for u in graph.users(awaited) if u in step and awaited in u.controls]
+            yield net(members([awaited, *waiters]), _PACKED_US)
 
 
 def _wire_us(size_bytes: int) -> float:
