@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -10,6 +11,9 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 from graphopt.cluster.local import LocalCluster, start_launcher
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 start_launcher()  # it imports TensorFlow while this process does
 

@@ -7,6 +7,7 @@ from graphopt.graph import ops
 from graphopt.graph.node import Node
 
 TRANSFER_US = 200.0  # from a send to its receive, between hosts
+_MESSAGE_US = 80.0  # what one more adds to a step, beside others that are under way
 _WIRE_BYTES_PER_US = 1_700
 _MEMORY_BYTES_PER_US = 8_000
 _MULTIPLIES_PER_US = 25_000
@@ -20,6 +21,10 @@ NO_COPY |= {"Const", "Identity", "Reshape", "ReadVariableOp", "Shape", "Size", "
 
 def transfer_us(size_bytes: int) -> float:
     return TRANSFER_US + size_bytes / _WIRE_BYTES_PER_US
+
+
+def message_us(size_bytes: int) -> float:
+    return _MESSAGE_US + size_bytes / _WIRE_BYTES_PER_US
 
 
 def copy_us(size_bytes: int) -> float:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from graphopt.analysis.costs import transfer_us
+from graphopt.analysis.costs import message_us
 from graphopt.pass_report import GraphStats, PassReport, Report
 
 _MORE_BYTES = 1.5  # estimates of dynamic sizes are no finer than this
@@ -29,4 +29,4 @@ def _bytes(stats: GraphStats) -> int:
 
 
 def _time_us(stats: GraphStats) -> float:
-    return sum(transfer_us(transfer.bytes) for transfer in stats.transfers)
+    return sum(message_us(transfer.bytes) for transfer in stats.transfers)

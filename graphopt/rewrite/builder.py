@@ -29,8 +29,9 @@ class Builder:
     constants. A pure op that was built before from the same inputs is reused.
     """
 
-    def __init__(self, graph: Graph, scope: str, device: Device, frame: Frame = ()) -> None:
-        self.graph, self.scope, self.device, self.frame = graph, scope, device, frame
+    def __init__(self, graph: Graph, scope: str, device: Device | str, frame: Frame = ()) -> None:
+        self.graph, self.scope, self.frame = graph, scope, frame
+        self.device = Device.parse(device) if isinstance(device, str) else device
         self._built: dict[Hashable, Node] = {}
 
     def __call__(self, op: str, *args: Any, **attrs: Any) -> Tensor:

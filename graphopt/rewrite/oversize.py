@@ -192,7 +192,9 @@ class _Functions:
             function.ret[f"result_{index}"] = "given_0"  # until the nodes are built
         body = Body(function, self._library)
         arguments = (node.output() for node in body.arguments)
-        made = make(Builder(body.graph, "pieces", Device().cpu), *arguments)
+        # A remote call's results must be on its target, which a request for any CPU leaves open.
+        device = Device() if make == self._take else Device().cpu
+        made = make(Builder(body.graph, "pieces", device), *arguments)
         for result, tensor in zip(body.graph.fetches, made, strict=False):
             body.graph.rewire(result, [tensor])
         return self._library.add(body.to_function())

@@ -83,7 +83,7 @@ class _Packer:
         """Returns what gives the tensor on the receiver, once all is sent."""
         shape = self._shapes.of(tensor)
         is_large = self._shapes.estimated_bytes(tensor) > _STACKED_BYTES
-        dims = static(shape) if self._on_device is None else None
+        dims = static(shape)
         if dims and all(dims) and is_whole_table(self._out.graph, tensor):
             # A restore may have added rows. Grappler would fold in their declared number.
             opaque = self._out("GuaranteeConst", [-1, *dims[1:]])

@@ -155,8 +155,8 @@ def test_every_worker_takes_steps_and_a_killed_one_comes_back(job):
     @graphopt.optimize
     def step(iterator):
         worker = next(iterator)
-        for weight in weights:
-            weight.assign_add(tf.ones(4) + 0 * tf.cast(worker, tf.float32))
+        for n, weight in enumerate(weights):  # no two alike, or Grappler would send just one
+            weight.assign_add(tf.ones(4) + 0 * tf.cast(worker + n, tf.float32))
         return worker
 
     def numbered():

@@ -37,11 +37,11 @@ def test_a_rerun_changes_only_its_own_rows(benchmark, tmp_path):
     page, store = tmp_path / "page.md", tmp_path / "results.json"
     page.write_text("Above\n<!-- graphs -->\nstale\n<!-- end -->\n<!-- cost --><!-- end -->\nBelow")
 
-    benchmark.tables.publish({"criteo": figures, "rnn": figures}, page, store)
+    benchmark.tables.publish({"criteo": figures, "rnn": figures}, [page], store)
     rows = [line for line in page.read_text().splitlines() if "`criteo`" in line]
     assert len(rows) == 2 and f"**{figures['speedup']:.2f}x**" in rows[0]
 
-    benchmark.tables.publish({"rnn": {"error": "a task was lost"}}, page, store)
+    benchmark.tables.publish({"rnn": {"error": "a task was lost"}}, [page], store)
     lines = page.read_text().splitlines()
     assert (lines[0], lines[-1]) == ("Above", "Below") and "stale" not in lines
     assert [line for line in lines if "`criteo`" in line] == rows

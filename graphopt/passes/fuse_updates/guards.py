@@ -17,8 +17,10 @@ from graphopt.analysis.effects import effects, needs
 from graphopt.formats.function import Body
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
+from graphopt.graph.library import Library
 from graphopt.graph.node import Node, Tensor
 from graphopt.graph.order import propagate
+from graphopt.graph.protos import copy_of, references
 from graphopt.passes.fuse_updates.expressions import SCOPE
 from graphopt.rewrite.builder import Builder
 
@@ -150,4 +152,13 @@ def _function(graph: Graph, taken: list[Tensor], like: list[Tensor], way: LongWa
     results = way(Builder(body.graph, "long_way", Device()), inner)
     for fetch, result in zip(list(body.graph.fetches), results, strict=False):
         body.graph.rewire(fetch, [result])
-    return body.to_function()
+    return _on_callers_host(body.to_function(), graph.library)
+
+
+def _on_callers_host(function: Any, library: Library) -> Any:
+    """An edge to another host costs a message in every step, even on the side not taken."""
+    for proto in function.node_def:
+        proto.device = str(Device().cpu) if Device.parse(proto.device).type == "CPU" else ""
+        for called in references(proto):
+            called.name = library.add(_on_callers_host(copy_of(library[called.name]), library))
+    return function
