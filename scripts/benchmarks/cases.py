@@ -145,3 +145,18 @@ CASES = {
     "balance-uniform": balance(skewed=False),
     "balance-zipf": balance(skewed=True),
 }
+
+# The rows of the README's table.
+HEADLINE = {
+    "mirrored-90-tables": "2 mirrored workers: 90 tables, SGD",
+    "mirrored-30-keras-layers": "2 mirrored workers: 30 Keras 3 `Embedding` layers",
+    "mirrored-dense": "2 mirrored workers: no tables",
+    "tf_keras-l2-adam-auc": "2 ps tasks: tf_keras DeepFM with L2, Adam and AUC",
+    "tf_keras-hashed-adagrad": "2 ps tasks: tf_keras with hashed strings and Adagrad",
+    "keras-dlrm-adagrad": "2 ps tasks: Keras 3 DLRM with Adagrad",
+    "fm-l2": "2 ps tasks: a factorization machine's graph, with L2",
+    "criteo": "2 ps tasks: `criteo`, 26 tables",
+    "many_features": "2 ps tasks: `many_features`, 200 tables",
+    "large_mlp": "2 ps tasks: a large MLP, bound by compute",
+    "one-host-adagrad": "One host: 26 Keras 3 tables, Adagrad",
+}

@@ -4,10 +4,11 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, HEADLINE
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "benchmarks.md"
 RESULTS = PAGE.with_suffix(".json")
+README = PAGE.parents[1] / "README.md"
 
 
 def both(figure, form=",.0f"):
@@ -69,17 +70,28 @@ def table(title, results):
     return "\n\n".join(filter(None, parts))
 
 
-def publish(new, page=PAGE, store=RESULTS):
-    """Keeps these cases' results beside the others, and rewrites the page's tables."""
+def headline(results):
+    lines = ["| Model | Speed-up | Transfers or collectives a step |", "| --- | ---: | ---: |"]
+    for name, label in HEADLINE.items():
+        figures = results.get(name, {})
+        messages = _cell(both("collectives"), figures) or _cell(both("transfers"), figures)
+        lines.append(f"| {label} | {_cell('{speedup:.1f}x', figures)} | {messages} |")
+    return "\n".join(lines)
+
+
+def publish(new, pages=(PAGE, README), store=RESULTS):
+    """Keeps these cases' results beside the others, and rewrites the pages' tables."""
     results = (json.loads(store.read_text()) if store.exists() else {}) | new
     results = {name: _shown(name, results[name]) for name in CASES if name in results}
     rows = (f" {json.dumps(name)}: {json.dumps(figures)}" for name, figures in results.items())
     store.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
     def filled(found):
-        return f"<!-- {found[1]} -->\n{table(found[1], results)}\n<!-- end -->"
+        text = headline(results) if found[1] == "headline" else table(found[1], results)
+        return f"<!-- {found[1]} -->\n{text}\n<!-- end -->"
 
-    page.write_text(re.sub(r"(?s)<!-- ([\w-]+) -->.*?<!-- end -->", filled, page.read_text()))
+    for page in pages:
+        page.write_text(re.sub(r"(?s)<!-- ([\w-]+) -->.*?<!-- end -->", filled, page.read_text()))
 
 
 def _shown(name, figures):
