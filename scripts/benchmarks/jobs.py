@@ -45,12 +45,14 @@ class SessionJob:
         return {"loss": self.workers[0](number)[-1]}
 
     def get_state(self):
-        return self._session.run_step_fn(lambda step: step.session.run(self._variables))
+        return self._session.run_step_fn(
+            lambda step_context: step_context.session.run(self._variables)
+        )
 
     def set_state(self, state):
         writes = {each.initializer: state[name] for name, each in self._variables.items()}
         feed = {write.inputs[1]: value for write, value in writes.items()}
-        self._session.run_step_fn(lambda step: step.session.run(list(writes), feed))
+        self._session.run_step_fn(lambda step_context: step_context.session.run(list(writes), feed))
 
 
 def mirrored_fit(runner, words):
