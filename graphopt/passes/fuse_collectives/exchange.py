@@ -21,9 +21,11 @@ from graphopt.graph.node import Node, Tensor
 from graphopt.passes.fuse_collectives.repeats import Format
 from graphopt.passes.fuse_collectives.rows import Row, Rows
 from graphopt.passes.fuse_collectives.signature import SIGNED_SIZES, Link
+from graphopt.passes.fuse_collectives.stacks import Stack
 
 _WORD = 4
-# The lengths that the data may have: sixteen to each doubling.
+_LARGEST_UNIT = 1024
+# The lengths that the data may have, in units: sixteen to each doubling.
 _LENGTHS = np.array([n << shift for shift in range(27) for n in range(16, 32)], np.int32)
 _KEY_PERIOD = 4_194_301  # a prime, whose product with the number of lengths fits an int32
 _DISTINCT = {("Unique", 0), *((f"SparseSegment{k}GradV2", 1) for k in ("Sum", "Mean", "SqrtN"))}
@@ -34,6 +36,17 @@ class _Region:
     sent: Tensor
     row: Row
     columns: range  # those of the sizes at which its tables start
+
+    @property
+    def words(self) -> int | None:
+        """In a row."""
+        each = _wire_dtype(self.sent).size // _WORD
+        return None if self.row is None else int(math.prod(self.row) * each)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it travels in its own dtype."""
+        return bool(self.sent.dtype == _wire_dtype(self.sent))
 
 
 def exchange(
@@ -62,12 +75,11 @@ def exchange(
             rows = rows.keyed() if all(map(_are_distinct, ids)) else rows.keyed().summed()
         first = sum(sum(earlier.tables) + 1 for earlier in sent)
         regions.append(_Region(rows.ids, (), range(first, first + len(ids))))
-        for stack, tensor, (start, stop) in zip(
-            stacks, rows.stacks, pairwise(rows.edges), strict=True
+        for stack, row, (start, stop) in zip(
+            rows.stacks, rows.shapes, pairwise(rows.edges), strict=True
         ):
-            regions.append(
-                _Region(tensor, formats[stack[0]].row, range(first + start, first + stop))
-            )
+            columns = range(first + start, first + stop)
+            regions.append(_Region(stack.in_order(link.device), row, columns))
         sent.append(rows)
 
     # Like stock's, the gathers start only once the gradients are there: a step that fails before
@@ -82,7 +94,7 @@ def exchange(
     received = iter(arrived)
     for stacks, rows, share in zip(sections, sent, shares, strict=True):
         form = formats[stacks[0][0]]
-        rows = replace(rows, ids=next(received), bounds=share)
+        rows = replace(rows, ids=next(received).in_order(link.host), bounds=share)
         rows = replace(rows, stacks=tuple(next(received) for _ in stacks))
         if form.is_summed:
             rows = rows.summed().unkeyed(tf.as_dtype(form.id_dtype))
@@ -114,32 +126,36 @@ def _gather_sizes(
     the replicas' plans."""
     host, replicas = link.host, _replicas(link)
     words = [host("Bitcast", rider, type=tf.int32) for rider in riders]
-    own = host.concat([signed, *(rows.bounds for rows in sent), *words])
+    own = host.concat([*words, signed, *(rows.bounds for rows in sent)])
     table = host("Reshape", link.send_signed(own, SIGNED_SIZES, after), [replicas, -1])
-    widths = [len(signed), sum(sum(rows.tables) + 1 for rows in sent), -1]
-    plans, bounds, rest = host.node("SplitV", table, widths, 1, num_split=3).outputs
+    widths = [len(signed), sum(sum(rows.tables) + 1 for rows in sent)]
+    header = host("StridedSlice", table, [0, -sum(widths)], [0, 0], [1, 1], end_mask=3)
+    plans, bounds = host.node("SplitV", header, widths, 1, num_split=2).outputs
     agreed = link.require_equal(plans, signed)
     total = None
     if riders:  # unlike Sum and AddN, this adds them in one order on every machine
-        addends = host("Bitcast", rest, type=tf.float32, after=[agreed])
+        addends = host("Bitcast", table, type=tf.float32, after=[agreed])
         total = host("Reshape", host("UnsortedSegmentSum", addends, [0] * replicas, 1), [-1])
+        total = host("StridedSlice", total, [0], [-sum(widths)], [1])
     return host("Transpose", bounds, [1, 0], after=[agreed]), total, agreed
 
 
 def _gather_data(
     link: Link, regions: Sequence[_Region], bounds: Tensor, agreed: Node
-) -> tuple[list[Tensor], Node]:
+) -> tuple[list[Stack], Node]:
     """What all replicas sent in each region, without the padding."""
     host, build, count = link.host, link.device, len(regions)
     # A GPU keeps int32 tensors in host memory. A gather only copies, so any bits are safe.
-    carrier = tf.int32 if build is host else tf.float32
+    carrier, unit = tf.int32 if build is host else tf.float32, _unit(regions)
     starts = host.gather(bounds, [region.columns.start for region in regions])
     rows = host("Sub", host.gather(bounds, [region.columns.stop for region in regions]), starts)
     capacities = host("Max", rows, 1)
     words = host("Mul", capacities, host("Pack", [_row_words(link, each) for each in regions]))
-    used = host("Sum", words, 0, keep_dims=True)
+    units = host("FloorDiv", host("AddV2", words, unit - 1), unit)
+    used = host("Sum", units, 0, keep_dims=True)
     rung = host("Reshape", host("LowerBound", _LENGTHS[None], host("ExpandDims", used, 0)), [1])
-    spans = host.concat([words, host("Sub", host.gather(_LENGTHS, rung), used)])
+    length = host.gather(_LENGTHS, rung)
+    spans = host("Mul", host.concat([units, host("Sub", length, used)]), unit)
 
     flats = [_encode(link, region.sent, carrier) for region in regions]
     gaps = host("Sub", spans, host.concat([*build.node("ShapeN", flats).outputs, [0]]))
@@ -148,14 +164,32 @@ def _gather_data(
     data = build.concat([*chain(*zip(flats, pads, strict=True)), rest])
     gathered = link.send(data, [agreed], _instance_key(link, rung))
 
+    # Where all of the data can pass for a region's rows, they are picked with no copy before.
+    fits = [unit % (each.words or unit + 1) == 0 and each.is_exact for each in regions]
+    in_place = np.array(fits) & (build is host)
+    per_unit = [unit // (r.words or 1) * int(p) for r, p in zip(regions, in_place, strict=True)]
+    firsts = host("Cumsum", units, 0, exclusive=True)
+    strides = host("SelectV2", in_place, host("Mul", length, per_unit), capacities)
+    order = _order(link, regions, bounds, host("Mul", firsts, per_unit), strides)
+    picks = host.split(order, host("Sum", rows, 1), count)
     table = build("Reshape", gathered.output(), [_replicas(link), -1])
-    shares = build.node("SplitV", table, spans, 1, num_split=count + 1).outputs[:count]
-    picks = host.split(_order(link, regions, bounds, capacities), host("Sum", rows, 1), count)
     arrived = []
-    for region, share, pick in zip(regions, shares, picks, strict=True):
-        picker = host if region.sent.dtype.is_integer else build
-        arrived.append(picker.gather(_decode(link, region, share), pick))
+    for number, region in enumerate(regions):
+        share = table
+        if not in_place[number]:
+            start = host("Mul", host.gather(firsts, [number]), unit)
+            size = host.concat([[-1], host.gather(words, [number])])
+            share = build("Slice", table, host.concat([[0], start]), size)
+        arrived.append(Stack(_decode(link, region, share), picks[number]))
     return arrived, gathered
+
+
+def _unit(regions: Sequence[_Region]) -> int:
+    """The words that each region has a multiple of: whole rows, of as many regions as is cheap."""
+    unit = 1
+    for words in (region.words or 1 for region in regions):
+        unit = wider if (wider := math.lcm(unit, words)) <= _LARGEST_UNIT else unit
+    return unit
 
 
 def _instance_key(link: Link, rung: Tensor) -> Tensor:
@@ -166,14 +200,17 @@ def _instance_key(link: Link, rung: Tensor) -> Tensor:
     return host("Sub", -1, host("AddV2", call, host("Reshape", rung, [])))
 
 
-def _order(link: Link, regions: Sequence[_Region], bounds: Tensor, capacities: Tensor) -> Tensor:
-    """Where each row lies in its region of the gathered data, region after region."""
+def _order(
+    link: Link, regions: Sequence[_Region], bounds: Tensor, bases: Tensor, strides: Tensor
+) -> Tensor:
+    """Where each row lies, region after region. A replica's first is a stride after the last's."""
     host = link.host
     columns = np.array([column for region in regions for column in region.columns], np.int32)
     owners = np.repeat(np.arange(len(regions), dtype=np.int32), [len(r.columns) for r in regions])
     firsts = np.array([region.columns.start for region in regions], np.int32)[owners]
     replicas = np.arange(_replicas(link), dtype=np.int32)
-    offsets = host("Mul", host.gather(capacities, owners[:, None]), replicas)
+    offsets = host("Mul", host.gather(strides, owners[:, None]), replicas)
+    offsets = host("AddV2", offsets, host.gather(bases, owners[:, None]))
     offsets = host("Sub", offsets, host.gather(bounds, firsts))
     starts, stops = (
         host("Reshape", host("AddV2", offsets, host.gather(bounds, each)), [-1])
@@ -193,9 +230,9 @@ def _row_shape(link: Link, region: _Region) -> Tensor:
 
 def _row_words(link: Link, region: _Region) -> Tensor:
     host, each = link.host, _wire_dtype(region.sent).size // _WORD
-    if region.row is None:
+    if region.words is None:
         return host("Mul", host("Prod", _row_shape(link, region), 0), each)
-    return host.constant(math.prod(region.row) * each)
+    return host.constant(region.words)
 
 
 def _encode(link: Link, tensor: Tensor, carrier: tf.DType) -> Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from graphopt.graph.node import Tensor
 from graphopt.passes.fuse_collectives.signature import Link
+from graphopt.passes.fuse_collectives.stacks import Stack, stacked
 from graphopt.rewrite.sums import sum_by
 
 # A key is a table's number above an id. Ids beyond these bits are clipped, and so stay bad ids.
@@ -28,7 +29,7 @@ class Rows:
     shapes: tuple[Row, ...]  # of each stack's rows
     ids: Tensor  # or keys
     bounds: Tensor  # where each table starts in `ids`, and the last one ends
-    stacks: tuple[Tensor, ...]
+    stacks: tuple[Stack, ...]
 
     @classmethod
     def of(
@@ -36,13 +37,16 @@ class Rows:
         link: Link,
         ids: Sequence[Tensor],
         stacks: Sequence[Sequence[Tensor]],
-        shapes: Sequence[Row],
+        rows: Sequence[Row],
     ) -> Rows:
-        build = link.device
-        counts = link.host.concat([[0], *build.node("ShapeN", ids).outputs])
-        bounds = link.host("Cumsum", counts, 0)
-        joined = tuple(map(build.concat, stacks))
-        return cls(link, tuple(map(len, stacks)), tuple(shapes), build.concat(ids), bounds, joined)
+        build, host = link.device, link.host
+        counts = host.concat(build.node("ShapeN", ids).outputs)
+        joined, lengths = zip(*(stacked(link, each) for each in stacks), strict=True)
+        # Equal totals would let one table's rows pass for another's.
+        are_equal = host("All", host("Equal", host.concat(lengths), counts), 0)
+        checked = host.node("Assert", are_equal, ["a sparse gradient must have a row for each id"])
+        bounds = host("Cumsum", host.concat([[0], counts]), 0, after=[checked])
+        return cls(link, tuple(map(len, stacks)), tuple(rows), build.concat(ids), bounds, joined)
 
     @property
     def edges(self) -> list[int]:
@@ -76,15 +80,18 @@ class Rows:
         shares[1:] = [host("Sub", *pair) for pair in zip(shares[1:], firsts[1:-1], strict=True)]
         is_on_cpu = self.link.device is host
         widths = [row[0] if is_on_cpu and row and len(row) == 1 else None for row in self.shapes]
-        stacks = zip(self.stacks, widths, shares, sizes, strict=True)
-        sums = tuple(sum_by(self.link.device, *stack) for stack in stacks)
+        sums = tuple(
+            Stack(sum_by(self.link.device, stack.tensor, width, share, size, stack.picks))
+            for stack, width, share, size in zip(self.stacks, widths, shares, sizes, strict=True)
+        )
         return replace(self, ids=keys, bounds=bounds, stacks=sums)
 
     def by_table(self) -> list[tuple[Tensor, Tensor]]:
         """The ids and the rows of each."""
         host, counts = self.link.host, self._lengths(self.bounds)
         shares = host.split(counts, self.tables, len(self.tables))
-        stacks = zip(self.stacks, shares, self.tables, strict=True)
+        ordered = (stack.in_order(self.link.device) for stack in self.stacks)
+        stacks = zip(ordered, shares, self.tables, strict=True)
         rows = [part for stack in stacks for part in self.link.device.split(*stack)]
         return list(zip(host.split(self.ids, counts, len(rows)), rows, strict=True))
 

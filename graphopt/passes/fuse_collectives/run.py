@@ -23,6 +23,7 @@ from graphopt.passes.fuse_collectives.plan import Message, Planner, kind_of
 from graphopt.passes.fuse_collectives.reductions import Sums, reduce_together
 from graphopt.passes.fuse_collectives.repeats import format_of, needless_sums
 from graphopt.passes.fuse_collectives.signature import Link, fingerprint
+from graphopt.passes.fuse_collectives.stacks import spell_out_cuts
 from graphopt.rewrite.cleanup import retire
 
 type Chain = Sequence[Collective]
@@ -81,6 +82,7 @@ class _Fusion:
             for place, form in zip(message, formats, strict=False):
                 for gradient in self._sparse(place) if form.is_summed else ():
                     needless |= needless_sums(graph, gradient)
+        spell_out_cuts(graph, (each.rows for chain in self._replicas for each in _sparse(chain)))
         for chain in self._replicas:
             self._rebuild(chain)
         graph.redirect(needless)
