@@ -64,7 +64,7 @@ def mirrored_fit(runner, words):
 
 def _fit(words):
     import tensorflow as tf
-    from models.keras_embeddings import ROWS, click_model, dataset, keras
+    from models.keras_embeddings import ROWS, TABLES, click_model, dataset, keras
 
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -73,10 +73,10 @@ def _fit(words):
     def job(prepare=lambda model: model):
         keras.utils.set_random_seed(0)
         with strategy.scope():
-            model = click_model(keras, ROWS)
+            model = click_model(keras, TABLES, ROWS)
             model.compile("adagrad", keras.losses.BinaryCrossentropy(from_logits=True))
             model.optimizer.build(model.trainable_variables)
-        return contextlib.nullcontext(FitJob(prepare(model), dataset(ROWS, 512)))
+        return contextlib.nullcontext(FitJob(prepare(model), dataset(TABLES, ROWS, 512)))
 
     optimized = partial(job, partial(graphopt.optimize_fit, config=config))
     return list(_measure(job, optimized, config).items())
