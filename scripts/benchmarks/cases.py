@@ -47,9 +47,9 @@ def mirrored_on(workers):
     return "cluster.strategy=mirrored", f"cluster.workers={workers}"
 
 
-def one_host(optimizer, scale=1):
+def one_host(optimizer, *settings, scale=1):
     words = model("keras_embeddings", optimizer=optimizer, scale=scale)
-    return case("one-host", *words, *mirrored_on(1))
+    return case("one-host", *words, *mirrored_on(1), *settings)
 
 
 def hosts(*words, **network):
@@ -118,14 +118,13 @@ CASES = {
     "one-host-sgd": one_host("SGD"),
     "one-host-adagrad": one_host("Adagrad"),
     "one-host-adam": one_host("Adam"),
-    "one-host-adagrad-x10": one_host("Adagrad", 10),
-    "one-host-adam-x10": one_host("Adam", 10),
+    "one-host-adagrad-x10": one_host("Adagrad", scale=10),
+    "one-host-adagrad-trusted": one_host("Adagrad", "passes.fuse_updates.trust_accumulators=true"),
+    "one-host-adam-x10": one_host("Adam", scale=10),
     "session_hook": case(
         "jobs", *model("feature_columns", scale=4), measure=jobs.monitored_session
     ),
-    "optimize_fit": case(
-        "jobs", "timing.blocks=6", "timing.warmup_steps=1", measure=jobs.mirrored_fit
-    ),
+    "optimize_fit": case("jobs", measure=jobs.mirrored_fit),
     "hosts-criteo": hosts(CRITEO),
     "hosts-criteo-1ms": hosts(CRITEO, delay_ms=1),
     "hosts-criteo-4-workers": hosts(CRITEO, workers=4),

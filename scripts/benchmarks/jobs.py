@@ -2,14 +2,13 @@
 
 import contextlib
 import multiprocessing
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import graphopt
 from graphopt.config.loading import load_run_config
 from graphopt.experiment.result import no_progress
-
-FIT_STEPS = 25  # in each call of `fit`, whose own start and end are timed with them
 
 
 def monitored_session(runner, words):
@@ -58,8 +57,7 @@ class SessionJob:
 def mirrored_fit(runner, words):
     """In a process of its own, since TensorFlow's devices are set once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        figures = pool.submit(_fit, words).result()
-    return {key: value / FIT_STEPS if key.endswith("_ms") else value for key, value in figures}
+        return pool.submit(_fit, words).result()
 
 
 def _fit(words):
@@ -79,16 +77,37 @@ def _fit(words):
         return contextlib.nullcontext(FitJob(prepare(model), dataset(TABLES, ROWS, 512)))
 
     optimized = partial(job, partial(graphopt.optimize_fit, config=config))
-    return list(_measure(job, optimized, config).items())
+    return _measure(job, optimized, config)
 
 
 class FitJob:
+    """Its timed steps are those of one long `fit`, which a callback holds up between them."""
+
     first_step_s = 0.0
 
     def __init__(self, model, data):
         self._variables = dict(enumerate([*model.weights, *model.optimizer.variables]))
         self._fit, self._data = partial(model.fit, verbose=0, shuffle=False), data
-        self.workers = [lambda number: self._fit(data.take(FIT_STEPS))]
+        self._may_go, self._has_gone = threading.Semaphore(0), threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._fit_for_ever, daemon=True)
+        self.workers = [self._next_batch]
+
+    def _fit_for_ever(self):
+        import keras
+
+        def wait(batch, logs):
+            self._has_gone.release()
+            self._may_go.acquire()
+
+        self._fit(self._data, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=wait)])
+
+    def _next_batch(self, number):
+        if self._thread.ident is None:
+            self._thread.start()
+        else:
+            self._may_go.release()
+        if not self._has_gone.acquire(timeout=120):
+            raise TimeoutError("fit took no step")
 
     def step(self, number):
         import numpy as np

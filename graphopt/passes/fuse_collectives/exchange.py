@@ -58,7 +58,7 @@ def exchange(
     signed: NDArray[np.int32],
 ) -> tuple[list[tuple[Tensor, Tensor]], Tensor | None, Node]:
     """The ids and the rows of each gradient from all replicas, the sum of the float32 vectors
-    `riders` end to end, and the node after which all have arrived."""
+    `riders` end to end with some words left over, and the node after which all have arrived."""
     layout: defaultdict[Hashable, dict[Hashable, list[int]]] = defaultdict(dict)
     for table, form in enumerate(formats):
         kind = table if form.row is None else (form.dtype, form.row)
@@ -136,7 +136,6 @@ def _gather_sizes(
     if riders:  # unlike Sum and AddN, this adds them in one order on every machine
         addends = host("Bitcast", table, type=tf.float32, after=[agreed])
         total = host("Reshape", host("UnsortedSegmentSum", addends, [0] * replicas, 1), [-1])
-        total = host("StridedSlice", total, [0], [-sum(widths)], [1])
     return host("Transpose", bounds, [1, 0], after=[agreed]), total, agreed
 
 

@@ -29,11 +29,10 @@ class Sums:
                 self.flats.append(link.device("Reshape", reduce.inputs[DATA], [-1]))
 
     def split(self, total: Tensor, *extra: Tensor) -> list[Tensor]:
-        """The sum of each of `flats` and `extra`, from that of their concatenation."""
+        """The sum of each of `flats` and `extra`, from the start of `total`."""
         flats, build = [*self.flats, *extra], self._link.device
-        return build.split(
-            total, self._link.host.concat(build.node("ShapeN", flats).outputs), len(flats)
-        )
+        sizes = self._link.host.concat([*build.node("ShapeN", flats).outputs, [-1]])
+        return build.split(total, sizes, len(flats) + 1)[:-1]
 
     def results(self, pieces: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         """What replaces each result."""
