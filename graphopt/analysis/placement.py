@@ -1,9 +1,9 @@
 """Where TensorFlow will run each node."""
 
 import functools
-from collections import Counter
-
-from networkx.utils import UnionFind
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import combinations
 
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
@@ -61,8 +61,11 @@ class Placement:
                 return 2
             return bool(node.handles())
 
+        wishes = dict.fromkeys(map(self._requests.__getitem__, group))
+        if not all(one.agrees_with(other) for one, other in combinations(wishes, 2)):
+            wishes = dict.fromkeys(self._requests[node] for node in sorted(group, key=precedence))
         request = _ANY
-        for wish in dict.fromkeys(self._requests[node] for node in sorted(group, key=precedence)):
+        for wish in wishes:
             if request.agrees_with(wish):
                 request = request.filled_from(wish)
         return request
@@ -126,40 +129,54 @@ def _requests(graph: Graph) -> dict[Node, Device]:
     """Importing a graph gives a tied node the device of its first leader that has one."""
     requests = {node: Device.parse(node.proto.device) for node in graph}
     for node in () if graph.closed else graph:
-        if node.ties:
-            wishes = (requests[tie] for tie in node.ties if tie is not node)
-            requests[node] = next((wish for wish in wishes if wish != _ANY), requests[node])
+        for tie in node.ties:
+            if tie is not node and (wish := requests[tie]) != _ANY:
+                requests[node] = wish
+                break
     return requests
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    host: Device
+    members: list[Node]
 
 
 def _colocation_groups(graph: Graph, requests: dict[Node, Device]) -> list[list[Node]]:
     """A handle overrules its user's request. Soft placement drops a tie between two hosts."""
-    sets: UnionFind[Node] = UnionFind()
-    hosts: dict[Node, Device] = {}  # of each set, by its root
+    group_of: dict[Node, _Group] = {}
 
-    def host(node: Node) -> Device:
-        return hosts.get(sets[node]) or requests[node].host
-
-    def join(leader: Node, node: Node) -> None:
-        theirs, own = host(leader), host(node)
-        sets.union(leader, node)
-        hosts[sets[node]] = theirs.filled_from(own) if theirs.agrees_with(own) else theirs
+    def join(leader: Node, node: Node, overrules: bool) -> None:
+        theirs = group_of.get(leader) or _Group(requests[leader].host, [leader])
+        own = group_of.get(node)
+        if own is theirs or leader is node:
+            return
+        own = own or _Group(requests[node].host, [node])
+        if theirs.host.agrees_with(own.host):
+            host = theirs.host.filled_from(own.host)
+        elif overrules:
+            host = theirs.host
+        else:
+            return
+        kept, merged = (own, theirs) if len(own.members) > len(theirs.members) else (theirs, own)
+        kept.host = host
+        kept.members += merged.members
+        for member in (leader, node, *merged.members):
+            group_of[member] = kept
 
     stores = [node for node in graph if node.has_handles]
     takers = {user for store in stores for user in graph.dag.successors(store)}
     for node in graph:
         if node in takers and node.op not in _MULTI_DEVICE:  # the ops inside go to the handles
             for tensor in node.handles():
-                join(tensor.node, node)
+                join(tensor.node, node, overrules=True)
     for node in graph:
         for tie in node.ties:
-            if host(tie).agrees_with(host(node)):
-                join(tie, node)
-    groups: dict[Node, list[Node]] = {}
-    for node in graph:
-        if node in sets.parents:
-            groups.setdefault(sets[node], []).append(node)
-    return [group for group in groups.values() if len(group) > 1]
+            join(tie, node, overrules=False)
+    groups: defaultdict[_Group, list[Node]] = defaultdict(list)
+    for node in filter(group_of.__contains__, graph):
+        groups[group_of[node]].append(node)
+    return list(groups.values())
 
 
 _MULTI_DEVICE = ops.FUNCTIONAL | {"TPUPartitionedCall"}

@@ -31,7 +31,10 @@ class Device(NamedTuple):
         number = "*" if self.number is None else self.number
         return f"{name}/device:{self.type}:{number}" if self.type else name
 
+    # A graph has few devices, and asks these of each node.
+
     @property
+    @functools.cache  # noqa: B019
     def host(self) -> Device:
         return Device(self.job, self.replica, self.task)
 
@@ -40,9 +43,11 @@ class Device(NamedTuple):
         """CPU:0 of the same host."""
         return Device(self.job, self.replica, self.task, "CPU", 0)
 
+    @functools.cache  # noqa: B019
     def agrees_with(self, other: Device) -> bool:
         return all(a is None or b is None or a == b for a, b in zip(self, other, strict=True))
 
+    @functools.cache  # noqa: B019
     def filled_from(self, other: Device) -> Device:
         return Device._make(b if a is None else a for a, b in zip(self, other, strict=True))
 

@@ -92,9 +92,20 @@ def _types_in(value: Any) -> list[int | bytes]:
 
 
 def _match(op: str, device_type: str, types: Callable[[str], list[int | bytes]]) -> Kernel | None:
-    asked = functools.cache(types)
+    return _chosen(op, device_type, *(tuple(types(attr)) for attr in _attrs(op, device_type)))
+
+
+@functools.cache
+def _attrs(op: str, device_type: str) -> list[str]:
+    """Those that decide between its kernels."""
+    return sorted({attr for kernel in _registered(op, device_type) for attr in kernel.allowed})
+
+
+@functools.lru_cache(4096)
+def _chosen(op: str, device_type: str, *types: tuple[int | bytes, ...]) -> Kernel | None:
+    given = dict(zip(_attrs(op, device_type), types, strict=True))
     for kernel in _registered(op, device_type):
-        if all(allowed.issuperset(asked(attr)) for attr, allowed in kernel.allowed.items()):
+        if all(allowed.issuperset(given[attr]) for attr, allowed in kernel.allowed.items()):
             return kernel
     return None
 

@@ -60,7 +60,7 @@ class Node:
     @property
     def has_handles(self) -> bool:
         """Whether any output is a resource or a ref."""
-        return any(map(_is_handle, self.dtypes))
+        return _any_handle(self.dtypes)
 
     @property
     def dtypes(self) -> tuple[int, ...]:
@@ -153,6 +153,11 @@ def _output_args(op: str) -> tuple[Arg, ...]:
 def input_args(op: str) -> tuple[Arg, ...]:
     known = ops.op_def(op)
     return Arg.all_of(known.input_arg) if known else ()
+
+
+@functools.lru_cache(4096)
+def _any_handle(dtypes: tuple[int, ...]) -> bool:
+    return any(map(_is_handle, dtypes))
 
 
 def _is_handle(dtype: int) -> bool:
