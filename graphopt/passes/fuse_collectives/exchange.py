@@ -27,7 +27,7 @@ _WORD = 4
 _LARGEST_UNIT = 1024
 # The lengths that the data may have, in units: sixteen to each doubling.
 _LENGTHS = np.array([n << shift for shift in range(27) for n in range(16, 32)], np.int32)
-_KEY_PERIOD = 4_194_301  # a prime, whose product with the number of lengths fits an int32
+_KEY_PERIOD = 4093  # a prime, whose product with the numbers of units and lengths fits an int32
 _DISTINCT = {("Unique", 0), *((f"SparseSegment{k}GradV2", 1) for k in ("Sum", "Mean", "SqrtN"))}
 
 
@@ -161,7 +161,7 @@ def _gather_data(
     zeros = build("Fill", host("Sum", gaps, 0, keep_dims=True), build.constant(0, carrier))
     *pads, rest = build.split(zeros, gaps, count + 1)
     data = build.concat([*chain(*zip(flats, pads, strict=True)), rest])
-    gathered = link.send(data, [agreed], _instance_key(link, rung))
+    gathered = link.send(data, [agreed], _instance_key(link, unit, rung))
 
     # Where all of the data can pass for a region's rows, they are picked with no copy before.
     fits = [unit % (each.words or unit + 1) == 0 and each.is_exact for each in regions]
@@ -191,12 +191,15 @@ def _unit(regions: Sequence[_Region]) -> int:
     return unit
 
 
-def _instance_key(link: Link, rung: Tensor) -> Tensor:
+def _instance_key(link: Link, unit: int, rung: Tensor) -> Tensor:
     """TensorFlow holds a key to the shape that it first had, and every turn of a loop has the same
     keys. So each length gets its own, among the negative ones, which tf.distribute never draws."""
     host = link.host
-    call = host("Mul", host("FloorMod", link.like.inputs[INSTANCE_KEY], _KEY_PERIOD), len(_LENGTHS))
-    return host("Sub", -1, host("AddV2", call, host("Reshape", rung, [])))
+    call = host("FloorMod", link.like.inputs[INSTANCE_KEY], _KEY_PERIOD)
+    place = host(
+        "AddV2", host("Mul", call, _LARGEST_UNIT * len(_LENGTHS)), host("Reshape", rung, [])
+    )
+    return host("Sub", -1 - (unit - 1) * len(_LENGTHS), place)
 
 
 def _order(

@@ -1,5 +1,7 @@
 """Keeps a gradient sparse where the graph makes a whole table of it."""
 
+from collections import defaultdict
+
 from graphopt.analysis.shapes import controls_of
 from graphopt.analysis.updates import DENSE_ADDS
 from graphopt.graph.graph import Graph
@@ -98,33 +100,38 @@ def add_rows(graph: Graph, settings: Settings, report: PassReport) -> None:
     densified = steps_with(graph, DENSIFY)
     if not any(user.op in SUMS for node in densified for user in graph.users(node)):
         return
-    known, found = Expressions(graph), dict[Node, tuple[Node, bool]]()
+    known, found = Expressions(graph), defaultdict[Node, dict[Node, bool]](dict)
     for node in densified:
         rows, users = known.sparse(node.output()), known.consumers(node.output())
-        fits = len(users) == 1 and _is_added_to_table(known, node.output(), users[0])
-        if rows and fits and known.outweighs(node.output(), rows.ids, settings.min_bytes):
-            found.setdefault(users[0], (node, rows.is_checked))
-    for total, (node, is_checked) in found.items():
+        fits = len(users) == 1 and _is_added_to_tables(known, node.output(), users[0])
+        is_large = rows and known.outweighs(node.output(), rows.ids, settings.min_bytes)
+        if rows and fits and is_large and len(found[users[0]]) < len(users[0].inputs) - 1:
+            found[users[0]][node] = rows.is_checked
+    for total, gradients in found.items():
         report.rewrote("rows added in place", total.name)
-        build, dense = known.beside(total), next(t for t in total.inputs if t.node is not node)
-        values, ids, _ = node.inputs  # as they are now, for one sum may feed another
-        if not is_checked:
-            ids, (values,) = Sparse(ids, values).summed(build, values)
+        build, tables = known.beside(total), [t for t in total.inputs if t.node not in gradients]
+        table = build("AddN", tables) if tables[1:] else tables[0]
         op = "TensorScatterSub" if total.op == "Sub" else "TensorScatterAdd"
-        column = build("ExpandDims", ids, 1)
-        added = build.node(op, dense, column, values, after=total.controls, fresh=True)
-        added.proto.attr.pop("bad_indices_policy", None)  # unknown before TensorFlow 2.18
-        graph.replace({total: added})
-        retire(graph, [node])
+        for node, is_checked in gradients.items():
+            values, ids, _ = node.inputs  # as they are now, for one sum may feed another
+            if not is_checked:
+                ids, (values,) = Sparse(ids, values).summed(build, values)
+            column = build("ExpandDims", ids, 1)
+            table = build(op, table, column, values, after=total.controls, fresh=True)
+            table.node.proto.attr.pop("bad_indices_policy", None)  # unknown before TensorFlow 2.18
+        graph.replace({total: table.node})
+        retire(graph, gradients)
 
 
-def _is_added_to_table(known: Expressions, gradient: Tensor, total: Node) -> bool:
+def _is_added_to_tables(known: Expressions, gradient: Tensor, total: Node) -> bool:
     others = [tensor for tensor in total.inputs if tensor != gradient]
-    if total.op not in SUMS or (len(total.inputs), len(others)) != (2, 1):
+    if total.op not in SUMS or not others or len(others) != len(total.inputs) - 1:
         return False
-    is_added = SUMS[total.op][total.inputs.index(others[0])] > 0 and is_real(others[0])
-    fits = known.table_shape(others[0]) == known.table_shape(gradient)
-    return is_added and fits and known.is_plain(total)
+    if total.op == "Sub" and total.inputs[0] == gradient:
+        return False
+    shape = known.table_shape(gradient)
+    fits = all(is_real(other) and known.table_shape(other) == shape for other in others)
+    return fits and known.is_plain(total)
 
 
 def _beside_gradients(graph: Graph, *ops: str) -> list[Node]:

@@ -6,6 +6,7 @@ import tensorflow as tf
 import graphopt
 from graphopt.cluster.collectives import collectives_run
 from graphopt.cluster.mirrored import MirroredWorkers
+from graphopt.passes.fuse_collectives.exchange import _KEY_PERIOD
 from tests.replicas import (
     Both,
     all_reduce,
@@ -283,3 +284,29 @@ def with_lengths_that_differ(strategy):
 def test_ids_and_rows_of_different_lengths_fail_even_if_their_totals_agree():
     with MirroredWorkers(1, 2) as workers:
         workers.call(with_lengths_that_differ)
+
+
+def keys_a_period_apart(strategy):
+    def step_of(width):
+        with strategy.scope():
+            own = table([width])
+
+        def replica():
+            rows = tf.IndexedSlices(tf.ones([2, width]), tf.range(2), tf.constant([ROWS, width]))
+            write_each(descend, [own], all_reduce("SUM", [rows]))
+
+        return graphopt.optimize(tf.function(lambda: strategy.run(replica)))
+
+    narrow, wide = step_of(4), step_of(6)
+    narrow(), wide()
+    counters = strategy.extended._collective_keys._instance_key_table
+    start = {group: dict(devices) for group, devices in counters.items()}
+    narrow()
+    for group, devices in start.items():
+        counters[group] |= {device: key + _KEY_PERIOD for device, key in devices.items()}
+    wide()
+    return len(rewrites(wide.report))
+
+
+def test_a_key_that_comes_round_again_meets_no_message_of_another_shape(two_workers):
+    assert two_workers.call(keys_a_period_apart) == [1, 1]

@@ -18,12 +18,12 @@ LIBRARIES = {"keras": keras, "tf_keras": tf_keras}
 class Training:
     """`make(library.optimizers)` gives the optimizer."""
 
-    def __init__(self, flavour, make, l2=0.0, dtype="float32"):
+    def __init__(self, flavour, make, l2=0.0, dtype="float32", rows=ROWS):
         library = LIBRARIES[flavour]
         layers, penalty = library.layers, library.regularizers.L2(l2) if l2 else None
         library.utils.set_random_seed(0)
         self.tables = [
-            layers.Embedding(ROWS, WIDTH, embeddings_regularizer=penalty, dtype=dtype)
+            layers.Embedding(rows, WIDTH, embeddings_regularizer=penalty, dtype=dtype)
             for _ in range(2)
         ]
         self.top, self.optimizer = layers.Dense(1, dtype=dtype), make(library.optimizers)

@@ -112,3 +112,14 @@ def test_on_a_worker_with_a_gpu_the_new_ops_stay_with_their_table(kind):
     assert len(placed) > 8 and all(n.proto.device.endswith(f"{kind}:0") for n in placed)
     if kernels.find("ResourceApplyAdam", kind, T=tf.float32):  # not in a build for CPUs alone
         assert [node for node in nodes if not kernels.runs_on(node, kind)] == []
+
+
+def test_each_lookup_of_a_shared_table_adds_its_rows_to_the_penalty_in_place(compare):
+    with model(ps_tasks=1) as graph:
+        ids, table = v1.placeholder(tf.int32, [None]), v1.get_variable("table", [ROWS, 2])
+        rows = [tf.IndexedSlices(tf.gather(table, ids + n), ids + n, [ROWS, 2]) for n in range(2)]
+        dense = [tf.math.unsorted_segment_sum(each.values, each.indices, ROWS) for each in rows]
+        train = table.assign_sub(tf.add_n([dense[0], table / 8, dense[1]]), read_value=False)
+    with compare(graph, [train], [*ANY_SIZE, "pipeline=[fuse_updates]"]) as both:
+        both.run({ids: IDS})
+        assert sum(node.op == "TensorScatterAdd" for node in both.nodes.values()) == 2
