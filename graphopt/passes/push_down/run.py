@@ -4,6 +4,7 @@ from graphopt.graph.graph import Graph
 from graphopt.pass_report import PassReport
 from graphopt.passes.push_down import Settings
 from graphopt.passes.push_down.bags import find_bags
+from graphopt.passes.push_down.carriers import carry_only_rows
 from graphopt.passes.push_down.gradients import expand_on_ps, find_expansions
 from graphopt.passes.push_down.metrics import add_at_once
 from graphopt.passes.push_down.parts import work_by_parts
@@ -17,6 +18,7 @@ from graphopt.rewrite.cleanup import retire
 def run(graph: Graph, settings: Settings, report: PassReport) -> None:
     gather_on_ps(graph, report)  # first, since it makes lookups that can then be pooled
     add_at_once(graph, report)
+    carry_only_rows(graph)
     work_by_parts(graph, report)
     work_beside_variables(graph, report)
     bags = find_bags(graph, report)
