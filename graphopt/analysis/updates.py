@@ -1,4 +1,4 @@
-"""What updates a resource variable, what else touches it, and whether by row or whole."""
+"""What updates a variable, what else touches it, and whether by row or whole."""
 
 import re
 from collections import defaultdict
@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
-from graphopt.analysis.effects import step_nodes
-from graphopt.analysis.shapes import controls_of, storage_of
+from graphopt.analysis.effects import initializers, step_nodes
+from graphopt.analysis.shapes import controls_of, storage_of, variable_of
 from graphopt.graph import ops
 from graphopt.graph.graph import Graph, analysis
 from graphopt.graph.node import Node, Tensor
@@ -54,6 +54,21 @@ class Accesses:
 
 
 accesses = analysis(Accesses)
+
+
+def shares_written_buffer(graph: Graph, tensor: Tensor) -> bool:
+    """Whether it is the buffer of a ref variable that the step writes.
+
+    A user on the variable's device sees the writes so far. One elsewhere gets an early copy.
+    """
+    while tensor.node.op in ops.VIEWS:
+        tensor = tensor.node.inputs[0]
+    variable = variable_of(tensor)
+    if variable is None or variable.op not in ops.REF_VARIABLES:
+        return False
+    step = step_nodes(graph)
+    writes = (user for user in graph.users(variable) if user in step and may_write(user))
+    return any(write.op != "Assign" or write not in initializers(graph) for write in writes)
 
 
 def takes(node: Node, handle: Tensor) -> bool:

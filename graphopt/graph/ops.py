@@ -21,6 +21,7 @@ BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 FUNCTIONAL = CALLS | LOOPS | BRANCHES
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
+VIEWS = frozenset({"Identity", "Reshape", "Squeeze", "ExpandDims"})  # share their input's buffer
 REF_VARIABLES = frozenset({"Variable", "VariableV2"})
 VARIABLES = REF_VARIABLES | {"VarHandleOp"}
 

@@ -6,13 +6,13 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from graphopt.analysis.shapes import constant, constant_sources, shapes, static, variable_of
+from graphopt.graph import ops
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node, Tensor
 from graphopt.rewrite.builder import Builder
 
 FEWEST_COLUMNS = 4
 CUTS = ("SplitV", "Unpack")
-_VIEWS = ("Identity", "Reshape", "Squeeze", "ExpandDims")  # their output is their input's buffer
 
 
 class Column(NamedTuple):
@@ -54,7 +54,7 @@ def column_of(
     def keeps_rows(node: Node) -> bool:
         if node.op == "Identity":
             return True
-        if node.op not in _VIEWS or _width(graph, node.output()) != width:
+        if node.op not in ops.VIEWS or _width(graph, node.output()) != width:
             return False
         if node in safe:
             return True
@@ -113,6 +113,6 @@ def waits_of(columns: Sequence[Column]) -> list[Node]:
 
 def _is_variable(tensor: Tensor) -> bool:
     """Whether it is a ref variable's own buffer, which later writes change."""
-    while tensor.node.op in _VIEWS:
+    while tensor.node.op in ops.VIEWS:
         tensor = tensor.node.inputs[0]
     return tensor.is_ref or variable_of(tensor) is not None

@@ -12,6 +12,7 @@ from graphopt.analysis.folding import Folding
 from graphopt.analysis.gpus import gpus
 from graphopt.analysis.placement import placement
 from graphopt.analysis.traffic import Crossing, crossings
+from graphopt.analysis.updates import shares_written_buffer
 from graphopt.graph import kernels
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -126,6 +127,8 @@ class WithinHost:
         tensor = crossing.tensor
         if not tensor.dtype.is_floating and self._folding.is_constant(tensor.node):
             return "Grappler works it out before the step, which a pack would prevent"
+        if shares_written_buffer(self._graph, tensor):
+            return "with no GPU there, its users see the writes to its ref variable"
         if self._lands_packed(crossing):
             return None
         made = crossing.source.type == "GPU" and _made_on_host(crossing)

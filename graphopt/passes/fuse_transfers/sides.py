@@ -19,6 +19,7 @@ from graphopt.analysis.lookups import table_of
 from graphopt.analysis.placement import placement
 from graphopt.analysis.shapes import shapes
 from graphopt.analysis.traffic import CONTROL
+from graphopt.analysis.updates import shares_written_buffer
 from graphopt.graph import kernels, ops
 from graphopt.graph.devices import Device
 from graphopt.graph.graph import Graph
@@ -113,6 +114,9 @@ class _Sides:
         if not is_own and (self._where[node].type or MARK in node.proto.attr):
             return False  # the user asked for the GPU
         if node.has_handles or node.handles() or (graph.closed and node in graph.pinned):
+            return False
+        local = (t for t in node.inputs if self._where.host(t.node) == self._where.host(node))
+        if any(shares_written_buffer(graph, tensor) for tensor in local):
             return False
         if node.op in ops.BRANCHES:
             return self._only_checks(node)
