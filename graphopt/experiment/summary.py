@@ -7,6 +7,11 @@ from graphopt.experiment.result import Measurement, RunResult, Speedup, Verifica
 EMULATED = "CPU devices stood in for the GPUs, so these times say nothing of GPU speed."
 
 
+def roughly(number: float) -> str:
+    """To two digits, with no exponent."""
+    return f"{float(f'{number:.2g}'):g}"
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB"):
         if count < 999.5:

@@ -71,3 +71,8 @@ def arithmetic():
             for _ in range(depth):
                 net = tf.tanh(net @ net / 256)
     return train(tf.reduce_mean(net))
+
+
+def activations_of_a_tables_size():
+    _, rows, _, feed = tables(rows=4096, batch=256)
+    return train(tf.reduce_mean(tf.tanh(rows @ v1.get_variable("wide", [16, 256])))), feed

@@ -284,5 +284,10 @@ def test_a_scheduled_function_is_told_to_take_several_steps_a_call(study, tmp_pa
     total = tf.Variable(0)
     source = tmp_path / "pasted.py"  # AutoGraph reads the source
     source.write_text(code.paste)
-    runpy.run_path(str(source), {"tf": tf, "step": total.assign_add})["steps"](2)
-    assert total.numpy() == 20
+    names = {"tf": tf, "step": lambda batches: total.assign_add(tf.cast(next(batches), tf.int32))}
+    runpy.run_path(str(source), names)["steps"](iter(tf.data.Dataset.range(99)))
+    assert total.numpy() == sum(range(10))
+
+
+def test_a_tensor_that_only_has_a_tables_size_is_no_pass_over_it(study):
+    assert not [a for a in study("activations_of_a_tables_size").advice if "every row" in a.why]

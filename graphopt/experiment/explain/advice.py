@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from graphopt.config.run import RunConfig
+from graphopt.experiment import summary
 from graphopt.experiment.explain.study import Study
 
 _WORTH_TRYING = 0.03  # of the step
@@ -22,7 +23,7 @@ class Advice:
     @property
     def saving(self) -> str:
         where = " on a real network (little or none here)" if self.elsewhere else ""
-        return f"up to {self.saves_ms:.2g} ms a step{where}"
+        return f"up to {summary.roughly(self.saves_ms)} ms a step{where}"
 
     @property
     def paste(self) -> str:

@@ -6,7 +6,7 @@ from graphopt.experiment.explain.breakdown import Breakdown
 from graphopt.experiment.explain.study import Study
 from graphopt.experiment.explain.work import SEVERAL, Kind
 from graphopt.experiment.result import RunResult
-from graphopt.experiment.summary import alone, is_faster, size
+from graphopt.experiment.summary import alone, is_faster, roughly, size
 
 _COMPUTE_BOUND = 0.7  # of the step
 _NOTABLE_BYTES, _NOTABLE_SHARE = 100_000, 0.1
@@ -101,7 +101,7 @@ def basis(study: Study) -> str:
 def _most_time(times: Breakdown, kind: Kind) -> str:
     named = [cost for cost in times.costs if cost.kind == kind and cost.owner != SEVERAL]
     if named and named[0].ms >= _NOTABLE_SHARE * times.step[kind]:
-        return f"; {named[0].owner} takes the most, {named[0].ms:.2g} ms"
+        return f"; {named[0].owner} takes the most, {roughly(named[0].ms)} ms"
     owners = "layers" if kind in (Kind.COMPUTE, Kind.INPUT) else "variables"
     return f"; it is spread over {len(named):,} {owners}" if named[1:] else ""
 

@@ -114,7 +114,7 @@ def halve_the_bytes(study: Study, config: RunConfig) -> Iterator[Advice]:
     words += [f"{_PACKS}{limit}={room}" for limit in limits if packing[limit] < room]
     yield Advice(
         "Send floats in 16 bits",
-        "It halves the bytes by rounding weights and gradients on the wire, so check the "
+        "It halves the bytes of weights and gradients by rounding them on the wire, so check the "
         "model's quality.",
         ours.bytes * (study.wire.byte_ms / 2 - _CAST_BYTE_MS),
         tuple(words),
@@ -150,16 +150,19 @@ def touch_only_the_rows(study: Study, config: RunConfig) -> Iterator[Advice]:
     if not (stock and step and times):
         return
     stored = {each.name: each.bytes for each in study.result.baseline.variables}
+    used = stock.used_whole()
+    written = {store for op, store in stock.writes.items() if _is_dense(op)}
+    passed_over = set(map(stock.name_of, used | written))  # or their slots
     large = {
         store.name: stored[store.name]
         for op, store in stock.lookups.items()
-        if stored.get(store.name, 0) > 4 * op.bytes
+        if stored.get(store.name, 0) > 4 * op.bytes and stock.name_of(store) in passed_over
     }
     sizes = set(large.values())
 
     def is_whole(op: TracedOp) -> bool:
         store = step.writes.get(op)
-        if store and "Sparse" not in op.type and "Scatter" not in op.type:
+        if store and _is_dense(op):
             return stored.get(store.name) in sizes
         return op.bytes in sizes and step.kind(op) in (Kind.UPDATES, Kind.COMPUTE)
 
@@ -170,14 +173,7 @@ def touch_only_the_rows(study: Study, config: RunConfig) -> Iterator[Advice]:
     saves += study.wire.ms([t for t in study.result.optimized.transfers if t.bytes in sizes])
     first = max(large, key=large.__getitem__)
     why = f"Each step passes over every row of {first}, though it looks up few of them."
-
-    def is_penalty(op: TracedOp) -> bool:
-        """Its gradient is added to that of the lookup, or joined to it."""
-        if op.type == "L2Loss":
-            return op.inputs[0] in large
-        return op.type in ("AddN", "ConcatV2") and op.bytes >= min(sizes)
-
-    if any(map(is_penalty, stock.ops)):
+    if any(store.name in large for store in used):
         code = "penalty = tf.nn.l2_loss(rows)  # the result of the lookup, not the table"
         title = "Penalise only the rows that are looked up"
     else:
@@ -190,13 +186,16 @@ def use_one_ps(study: Study, config: RunConfig) -> Iterator[Advice]:
     ours, loads = study.result.optimized, study.optimized.loads
     fixed = config.cluster.kind == "remote" or isinstance(config.workload, FileConfig)
     light = ours.bytes < _LIGHT_STEP_BYTES and sum(ours.stored_bytes.values()) < _SMALL_MODEL_BYTES
+    is_users = isinstance(config.workload, PythonConfig)
     if light and not fixed and len(loads) == config.cluster.ps_tasks > 1:
         # A pack of two tasks' tensors becomes one message. What travels alone still does.
         messages = [min(load.transfers, _PACKS_A_TASK) for load in loads.values()]
         yield Advice(
             "Use one ps task",
             f"The {len(loads)} tasks have little to send, and each adds messages to the step. "
-            "Many workers may need them all.",
+            "Many workers may need them all."
+            + " Tasks that your code names must change there."
+            * is_users,
             (sum(messages) - max(messages)) * study.wire.message_ms,
             ("cluster.ps=1",),
         )
@@ -211,12 +210,17 @@ def loop_in_the_call(study: Study, config: RunConfig) -> Iterator[Advice]:
     saves = min(_CALL_MS, study.step_ms / 2) * (1 - 1 / _STEPS_A_CALL)
     if not isinstance(workload, StrategyModelConfig):
         code = (
-            "@tf.function\ndef steps(*args):\n"
-            f"    for _ in tf.range({_STEPS_A_CALL}):\n        step(*args)"
+            "@tf.function\ndef steps(iterator):\n"
+            f"    for _ in tf.range({_STEPS_A_CALL}):\n"
+            "        step(iterator)  # it must draw its own batch"
         )
         yield Advice(title, f"{why} In Keras, set steps_per_execution.", saves, code=code)
     elif workload.steps_per_call == 1:
         yield Advice(title, why, saves, (f"workload.steps_per_call={_STEPS_A_CALL}",))
+
+
+def _is_dense(write: TracedOp) -> bool:
+    return "Sparse" not in write.type and "Scatter" not in write.type
 
 
 def _tables(study: Study) -> set[str]:

@@ -107,6 +107,16 @@ class Step:
             read[self.name_of(store)] += size
         return read
 
+    def used_whole(self) -> set[TracedOp]:
+        """The variables that some arithmetic takes all of."""
+        return {
+            store
+            for op in self.ops
+            if op.floating and not _ALIAS.fullmatch(op.type)
+            if op not in self.lookups and op not in self.writes
+            for store in filter(None, map(self._store_behind, self._sources(op)))
+        }
+
     def name_of(self, store: TracedOp) -> str:
         """The user's variable that it is, or is a part or an optimizer's slot of."""
         name = self._origins.get(store.name, store.name)
