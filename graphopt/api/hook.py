@@ -26,6 +26,7 @@ v1 = tf.compat.v1
 # A run that reaches no train op is taken for a step once it has come this often, with so many ops.
 _REPEATS = 3
 _FEWEST_OPS = 32
+_MOST_ADDED = 0.25  # of a run's ops, for it to be served by the rewrite of another
 
 
 def session_hook(overrides: Sequence[str] = (), config: Source = None) -> Any:
@@ -51,13 +52,21 @@ class _Rewrite:
     step: set[str]  # a run that asks for these is the step, and may ask for more besides
     declared: set[str]
     feeds: set[str]
+    reached: set[Any]  # the job's ops that it was made for
 
-    def serves(self, run: _Run, inner_feeds: set[str]) -> bool:
+    def serves(self, run: _Run, inner_feeds: set[str], reached: set[Any]) -> bool:
+        """Not a run that does much more, as training does after a validation."""
         names = {*run.targets, *run.fetches}
-        exist = all(self.overlay.graph.find(node_name(name)) for name in (*names, *run.feeds))
         return (
-            exist and inner_feeds <= self.feeds and (names <= self.declared or self.step <= names)
+            all(map(self._has, (*names, *run.feeds)))
+            and inner_feeds <= self.feeds
+            and (names <= self.declared or self.step <= names)
+            and len(reached - self.reached) <= _MOST_ADDED * len(reached)
         )
+
+    def _has(self, name: str) -> bool:
+        node, port = self.overlay.graph.find(node_name(name)), name.partition(":")[2]
+        return node is not None and (not port or int(port) < len(node.dtypes))
 
 
 class SessionHook(v1.train.SessionRunHook):  # type: ignore[misc, name-defined]
@@ -114,24 +123,25 @@ class _Router:
 
     def _plan(self, run: _Run, asked: list[Any], fed: list[Any]) -> None:
         inner = {tensor.name for tensor in fed if tensor.op.type not in ops.PLACEHOLDERS}
-        rewrite = next((each for each in self._rewrites if each.serves(run, inner)), None)
-        if rewrite is None:
-            self._seen[run] += 1
-            if self._seen[run] not in (1, _REPEATS):
-                return
-            if not (step := self._step_among(run, asked)):
+        self._seen[run] += 1
+        if self._seen[run] not in (1, _REPEATS):
+            return
+        reached = dict(zip((*run.targets, *run.fetches), map(_ops_run_by, asked), strict=True))
+        every = set().union(*reached.values())
+        serving = (each for each in reversed(self._rewrites) if each.serves(run, inner, every))
+        if (rewrite := next(serving, None)) is None:
+            if not (step := self._step_among(run, reached)):
                 if self._seen[run] == _REPEATS:
                     self._routes[run] = None
                 return
-            rewrite = self._rewrite(run, step, inner)
+            rewrite = self._rewrite(run, step, inner, every)
         self._routes[run] = _route(rewrite.overlay, run) if rewrite else None
 
-    def _step_among(self, run: _Run, asked: list[Any]) -> set[str]:
+    def _step_among(self, run: _Run, reached: dict[str, set[Any]]) -> set[str]:
         """The fetches that make this run a step, if it is one."""
         train_ops = {
             getattr(op, "op", op) for op in self.live.get_collection(v1.GraphKeys.TRAIN_OP)
         }
-        reached = dict(zip((*run.targets, *run.fetches), map(_ops_run_by, asked), strict=True))
         if training := {name for name, found in reached.items() if found & train_ops}:
             return training
         kinds = [op.type for op in set().union(*reached.values())]
@@ -140,7 +150,9 @@ class _Router:
         )
         return set(reached) if is_step else set()
 
-    def _rewrite(self, run: _Run, step: set[str], feeds: set[str]) -> _Rewrite | None:
+    def _rewrite(
+        self, run: _Run, step: set[str], feeds: set[str], reached: set[Any]
+    ) -> _Rewrite | None:
         if self._original is None:
             self._original = self.live.as_graph_def()
         declared = {*run.targets, *run.fetches}
@@ -154,7 +166,7 @@ class _Router:
         if not result.report.changed:
             return None
         overlay = Overlay(self.live, self._original, result.graph_def)
-        self._rewrites.append(_Rewrite(overlay, step, declared, feeds))
+        self._rewrites.append(_Rewrite(overlay, step, declared, feeds, reached))
         return self._rewrites[-1]
 
 

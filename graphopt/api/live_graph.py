@@ -22,7 +22,10 @@ class Overlay:
 
     def __init__(self, live: Any, original: Any, rewritten: Any) -> None:
         self.graph, self._live = Graph(rewritten), live
-        self._scope = live.unique_name("graphopt_step")
+        # A job that resumes from its own MetaGraph has the ops that were added last time.
+        taken = {proto.name.partition("/")[0] for proto in original.node}
+        scopes = (live.unique_name("graphopt_step") for _ in range(len(taken) + 1))
+        self._scope = next(scope for scope in scopes if scope not in taken)
         self._added: dict[Node, Any] = {}
         protos = {proto.name: proto for proto in original.node}
         self._differing: dict[Node, None] = {}

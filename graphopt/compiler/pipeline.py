@@ -34,8 +34,11 @@ class Pipeline:
         The input is checked only after them, since inlining has every shape inferred anew.
         """
         config = self._config
-        if config.enabled(config.pipeline):  # with nothing to prepare for, a graph stays as it is
-            yield from (self._run(name, checked=False) for name in config.enabled(config.prepare))
+        # With nothing to prepare for, a graph stays as it is.
+        for name in config.enabled(config.prepare) if config.enabled(config.pipeline) else ():
+            if is_plugin := not registered()[name].built_in:
+                check(self._graph)
+            yield self._run(name, checked=is_plugin)
         check(self._graph)
 
     def run(self) -> Report:
@@ -60,9 +63,11 @@ class Pipeline:
         start, version = time.perf_counter(), graph.version
         try:
             registered()[name].function(graph, settings, report)
-        except GraphOptError:  # the user's mistake, unless the pass has tripped over its own edits
+        except GraphOptError as error:  # the user's mistake, unless the pass has tripped
             if checked:
                 self._check(name)
+            if checked and isinstance(error, GraphError):  # since the graph is sound
+                raise PassError(f"the pass {name} {failure(error)}") from error
             raise
         except Exception as error:
             raise PassError(f"the pass {name} {failure(error)}") from error

@@ -143,3 +143,13 @@ with tf.Graph().as_default() as graph:
 assert graphopt.optimize_graph(graph, [train], overrides=["cluster.gpus=1"]).report.changed
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("stage", ["pipeline", "prepare"])
+def test_a_pass_that_asks_for_a_missing_node_has_the_fault_itself(monkeypatch, caplog, stage):
+    monkeypatch.delenv("GRAPHOPT_STRICT")
+    settings = dataclasses.make_dataclass("Settings", [])
+    graphopt.register_pass("trips", settings)(lambda graph, *_: graph.node("missing"))
+    graph = small_graph()
+    result = graphopt.optimize_graph(graph, ["total"], overrides=[f"{stage}=[trips]"])
+    assert result.graph_def is graph and "the pass trips failed" in caplog.text

@@ -151,3 +151,36 @@ def test_the_chief_and_another_worker_go_on_after_a_lost_ps_task(tmp_path):
                 assert chief.run(jobs[0].step) == 4
     assert losses == sorted(set(losses), reverse=True)
     assert [len(hook.reports) for hook in hooks] == [1, 1]
+
+
+def test_validating_first_does_not_cost_training_its_rewrite(four_ps):
+    def transfers(validations):
+        it, hooks, seen = job(), [graphopt.session_hook()], v1.RunMetadata()
+        options = {"hooks": hooks, "config": session_config()}
+        with (
+            it.graph.as_default(),
+            v1.train.MonitoredTrainingSession(four_ps.target, **options) as s,
+        ):
+            for _ in range(validations):
+                s.run(it.loss, {it.words: WORDS[0]})
+            asked = v1.RunOptions(output_partition_graphs=True)
+            s.run([it.train, it.loss], {it.words: WORDS[0]}, asked, seen)
+        return len(transfers_in(seen))
+
+    assert transfers(4) == transfers(0)
+
+
+def test_a_job_that_resumes_from_its_own_meta_graph(four_ps, tmp_path):
+    def train_a_step():
+        hook = graphopt.session_hook()
+        options = {"hooks": [hook], "config": session_config(), "checkpoint_dir": str(tmp_path)}
+        with v1.train.MonitoredTrainingSession(four_ps.target, **options) as session:
+            session.run([it.train.name, it.loss.name], {it.words.name: WORDS[0]})
+        assert hook.report.changed
+
+    with (it := job()).graph.as_default():
+        train_a_step()
+    with tf.Graph().as_default():
+        v1.train.import_meta_graph(f"{tf.train.latest_checkpoint(str(tmp_path))}.meta")
+        train_a_step()
+    assert saved(tmp_path)["global_step"] == 2

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import graphopt
 from graphopt import stream
-from graphopt.errors import GraphError
+from graphopt.errors import ConfigError
 from graphopt.graph.library import Library
 from tests.harness import model, ps
 from tests.streams.support import assign, gpu, gpus_of, settings
@@ -84,7 +84,7 @@ def test_one_stream_changes_nothing_and_too_few_name_the_node():
     result = assign(graph.as_graph_def(), [out], 1)
     assert result.graph_def == graph.as_graph_def()
     assert result.session_config == v1.ConfigProto()
-    with pytest.raises(GraphError, match=r"'mul_1/y' is marked for stream 2.*num_streams=2"):
+    with pytest.raises(ConfigError, match=r"'mul_1/y' is marked for stream 2.*num_streams=2"):
         assign(graph, [out], 2)
 
 
@@ -99,7 +99,7 @@ def test_marks_in_a_file_and_colocation_cycles():
     placed = gpus_of(assign(graph_def, [out]))
     assert [placed[name] for name in "abc"] == [3, 3, 2]
     nodes["b"].attr["_stream_id"].s = b"one"
-    with pytest.raises(GraphError, match=r"'b'.*not an integer"):
+    with pytest.raises(ConfigError, match=r"'b'.*not an integer"):
         assign(graph_def, [out])
 
 
@@ -141,7 +141,7 @@ def test_conflicting_marks_name_both_nodes_unless_the_variable_is_on_a_ps():
                 tf.add(*(graph.get_tensor_by_name(f"read_{i}:0") for i in range(2)), name="sum")
         return graph
 
-    with pytest.raises(GraphError, match=r"'read_0' .* stream 0 .* 'read_1' for stream 1"):
+    with pytest.raises(ConfigError, match=r"'read_0' .* stream 0 .* 'read_1' for stream 1"):
         assign(build(gpu), ["sum"])
     assert gpus_of(assign(build(ps), ["sum"])) == {"sum": 0}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from graphopt.errors import GraphError
+from graphopt.errors import ConfigError
 from graphopt.graph.graph import Graph
 from graphopt.graph.node import Node
 from graphopt.graph.streams import MARK
@@ -17,9 +17,9 @@ def mark_of(proto: Any, streams: int) -> int | None:
         return None
     mark = proto.attr[MARK]
     if not mark.HasField("i"):
-        raise GraphError(f"node {proto.name!r} has a {MARK} that is not an integer")
+        raise ConfigError(f"node {proto.name!r} has a {MARK} that is not an integer")
     if not 0 <= mark.i < streams:
-        raise GraphError(
+        raise ConfigError(
             f"node {proto.name!r} is marked for stream {mark.i}, but "
             f"passes.assign_streams.num_streams={streams} gives streams 0 to {streams - 1}"
         )
@@ -38,7 +38,7 @@ def agreed(marks: Iterable[tuple[str, int]]) -> int | None:
         names.setdefault(mark, name)
     if len(names) > 1:
         (one, first), (other, second) = list(names.items())[:2]
-        raise GraphError(
+        raise ConfigError(
             f"node {first!r} is marked for stream {one} and node {second!r} for stream {other}, "
             "but they must share a device: they are colocated, or use the same variable"
         )
