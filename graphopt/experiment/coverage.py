@@ -12,6 +12,8 @@ import numpy as np
 from graphopt.errors import VerificationError
 from graphopt.experiment.tolerance import Change, is_float, same
 
+_MOST_THRESHOLDS = 256  # of a metric
+
 
 class Unverifiable(VerificationError):
     """The stock step gives nothing to check against, which says nothing of the optimized one."""
@@ -26,14 +28,17 @@ class Coverage:
     not_finite: dict[str, None] = field(default_factory=dict)  # the labels that hold the rest
 
     def add(self, stock: Mapping[str, Change], number: int) -> None:
-        """Refuses a step of which half or more cannot be compared."""
+        """Refuses a step of which over half cannot be compared."""
         counts = {label: _count(change) for label, change in stock.items()}
         # These are also judged apart, or a large fetch could outweigh a model that has diverged.
         weights = [label for label, change in stock.items() if _holds_weights(change)]
-        for labels in (counts, weights):
+        # Where no result is a number either, what is left of the weights' change is only decay.
+        results = [c.after for c in stock.values() if c.before is None and is_float(c.after)]
+        is_lost = bool(results) and not any(np.isfinite(each).any() for each in results)
+        for labels, allowed in ((counts, 0.5), (weights, 0 if is_lost else 0.5)):
             changed = sum(counts[label][0] for label in labels)
             hidden = {label: counts[label][1] for label in labels if counts[label][1]}
-            if hidden and 2 * sum(hidden.values()) >= changed:
+            if sum(hidden.values()) > allowed * changed:
                 raise Unverifiable(
                     f"the stock graph turns {sum(hidden.values()):,} of the {changed:,} values "
                     f"that step {number + 1} changes into NaN or infinity, most of all in "
@@ -48,8 +53,10 @@ class Coverage:
 
 
 def _holds_weights(change: Change) -> bool:
-    """Single values are rates, counters and metrics."""
-    return change.before is not None and is_float(change.after) and change.after.size > 1
+    """Single values and short vectors may be rates, counters and metrics."""
+    after = change.after
+    is_large = after.size > (1 if after.ndim > 1 else _MOST_THRESHOLDS)
+    return change.before is not None and is_float(after) and is_large
 
 
 def _count(change: Change) -> tuple[int, int]:

@@ -170,7 +170,7 @@ def test_a_step_without_a_trace_proves_nothing(run):
 
 
 def changes(fetch, before, after):
-    weights = Change(np.float32(before), np.float32(after))
+    weights = Change(np.float32([before]), np.float32([after]))
     return {"fetch": Change(None, np.float32(fetch)), "weights": weights}
 
 
@@ -181,11 +181,21 @@ def changes(fetch, before, after):
         changes(1, [1, 2, 3], [np.inf, -np.inf, 3]),
         changes(1, [np.nan, np.nan], [np.nan, np.nan]),  # as restored from a checkpoint
         changes([np.inf, np.inf], [1, 2], [1, 2]),
+        changes(np.nan, np.ones(9), [np.nan, *[0.9] * 8]),  # the rest only decays
     ],
 )
 def test_what_would_agree_with_anything_is_refused(step):
     with pytest.raises(VerificationError, match="NaN or infinity"):
         Coverage().add(step, 0)
+
+
+def test_an_evaluation_may_have_one_empty_metric():
+    coverage = Coverage()
+    coverage.add(changes([0.5, np.nan], [1, 2], [1, 2]), 0)
+    assert (coverage.changed, coverage.compared) == (2, 1)
+    precision = Change(np.zeros(2), np.full(2, np.nan))
+    coverage.add({"scores": Change(None, np.ones(9)), "precision": precision}, 1)
+    assert (coverage.changed, coverage.compared) == (13, 10)
 
 
 def test_masks_and_unused_nan_rows_cost_nothing():
