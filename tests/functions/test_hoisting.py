@@ -114,6 +114,8 @@ def test_a_read_stays_in_its_loop(compare, form):
         (False, lambda flag: tf.cast(flag, tf.float32)),
         (0, lambda count: tf.cast(count, tf.float32)),
         (0.0, lambda count: count * 2),
+        ([0.0], lambda count: count[0] * 100),
+        ([0.0, 0.0], lambda counts: tf.reduce_max(counts * 2)),
         ([0.0, 0.0], tf.reduce_max),
         ([0.0, 0.0], lambda flags: stop_unless(tf.reduce_max(flags * 2) < 1)),
     ],

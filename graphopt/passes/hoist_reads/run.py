@@ -1,6 +1,7 @@
 """Reads a remote variable once before a loop that only reads it, instead of in every iteration."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -28,7 +29,7 @@ from graphopt.passes.hoist_reads.first_turn import FirstTest, read_if
 from graphopt.rewrite.builder import Builder
 
 _RESOURCE = tf.resource.as_datatype_enum
-_PRODUCT = re.compile(r"Mul|(Batch)?MatMul\w*|Einsum|\w*Conv\w*|\w*(LSTM|GRU)\w*")
+_PRODUCT = re.compile(r"(Batch)?MatMul\w*|Einsum|\w*Conv\w*|\w*(LSTM|GRU)\w*")
 
 
 def run(graph: Graph, settings: Settings, report: PassReport) -> None:
@@ -43,13 +44,15 @@ def run(graph: Graph, settings: Settings, report: PassReport) -> None:
         if loop in graph.pinned or library.why_whole(loop) or context.of(loop) != TOP:
             continue
         functions = [library[loop.attr(key).func.name] for key in ("body", "cond")]
+        if not any(_is_remote(where, loop, tensor) for tensor in loop.inputs):
+            continue
         if any(_may_write(proto) for function in functions for proto in function.node_def):
-            if any(_is_remote(where, loop, tensor) for tensor in loop.inputs):
-                report.skip(loop.name, "the loop may write, so each iteration reads for itself")
+            report.skip(loop.name, "the loop may write, so each iteration reads for itself")
             continue
         # What only an input waits for could be overtaken. The read keeps the control inputs.
         earlier = ancestors(t.node for t in loop.inputs).keys() - ancestors(loop.controls).keys()
         if not (ports := _weight_ports(graph, where, loop, earlier, *functions)):
+            report.skip(loop.name, "none of its variables is surely a weight that it only reads")
             continue
         if not (test := FirstTest(graph, loop)).is_repeatable:
             report.skip(loop.name, "its condition may watch for a change")
@@ -104,6 +107,9 @@ def _weight_ports(
     deciding |= {name for name, proto in protos.items() if _is_observed(proto.op)}
     products = {name for name, proto in protos.items() if _PRODUCT.fullmatch(proto.op)}
     products.update(*nx.bfs_layers(flow, sorted(products)))
+    kept = passed_through(body)
+    varying = {name for port, name in enumerate(names) if port not in kept}
+    varying.update(*nx.bfs_layers(flow, sorted(varying)))
     written = {
         storage_of(tensor)
         for node in earlier
@@ -116,7 +122,7 @@ def _weight_ports(
         if not _is_remote(where, loop, handle):
             return False
         is_float = tf.as_dtype(handle.node.attr("dtype").type).is_floating
-        if not (is_float and static(shapes(graph).stored(handle))):  # nor a scalar
+        if not is_float or math.prod(static(shapes(graph).stored(handle)) or ()) < 2:
             return False
         if storage_of(handle) in written or any(_is_untraced(each) for each in written):
             return False
@@ -133,9 +139,12 @@ def _weight_ports(
         if any(picks(use.op) for use in uses):  # push_down does better for a table
             return False
         reached = nx.descendants(flow, names[port]) | {names[port]}
-        return reached.isdisjoint(deciding) and not reached.isdisjoint(products)
+        is_factor = any(
+            use.op == "Mul" and varying.intersection(flow.pred[use.name]) for use in uses
+        )
+        return reached.isdisjoint(deciding) and (is_factor or not reached.isdisjoint(products))
 
-    return [port for port in sorted(passed_through(body)) if is_weight(port)]
+    return [port for port in sorted(kept) if is_weight(port)]
 
 
 def _is_observed(op: str) -> bool:
