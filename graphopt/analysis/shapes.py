@@ -121,7 +121,8 @@ class Shapes:
         _drop_hints(proto)
         if self._operations:
             proto.input[:] = [self._source(graph_def, t, stand_ins) for t in node.inputs]
-        if ops.op_def(node.op) is None and node.op not in graph.library:
+        is_unknown = ops.op_def(node.op) is None and node.op not in graph.library
+        if is_unknown or (node.op in ops.CALLS and graph.library.unknown_op_in(proto)):
             opaque.make_stand_in(proto, node.dtypes)
         elif node.op in ops.VARIABLES and self._is_reshaped(node):
             proto.attr["shape"].shape.CopyFrom(tf.TensorShape(None).as_proto())

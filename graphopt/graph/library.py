@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from graphopt.graph.node import Node
-from graphopt.graph.ops import CALLS, LOOPS, is_lowered
+from graphopt.graph.ops import CALLS, LOOPS, is_lowered, op_def
 from graphopt.graph.protos import references
 
 MAX_DEPTH = 64  # of functions within functions
@@ -41,6 +41,10 @@ class Library(dict[str, Any]):
                         pending.append(self[name].node_def)
         return [found[name] for name in sorted(found)]
 
+    def unknown_op_in(self, call: Any) -> str | None:
+        kinds = (proto.op for function in self.used_by([call]) for proto in function.node_def)
+        return next((op for op in kinds if op not in self and op_def(op) is None), None)
+
     def why_whole(self, node: Node) -> str | None:
         """Why the functions of a call, a loop or a branch must stay as they are, if they must."""
         if node.op == DATASET_LOOP:
@@ -53,6 +57,8 @@ class Library(dict[str, Any]):
             return "it is compiled by XLA"
         if any(_is_set(attrs, _KEEP_MARKS) for attrs in marks):
             return "its function is marked to be kept as one unit"
+        if unknown := self.unknown_op_in(node.proto):
+            return f"its function has an op that this TensorFlow does not know, {unknown}"
         if node.op in CALLS:
             return "it has an executor of its own" if node.attr("executor_type").s else None
         if node.op in LOOPS and not self._fits_loop(node):

@@ -11,6 +11,7 @@ from typing import Any
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphopt.graph import ops
+from graphopt.graph.library import Library
 from graphopt.graph.node import Node, input_args
 from graphopt.graph.protos import copy_of
 
@@ -52,9 +53,13 @@ def make_stand_in(proto: Any, dtypes: tuple[int, ...]) -> None:
 def importable(graph_def: Any) -> Any:
     """A copy with a stand-in for each unknown op. It runs as long as no step needs one."""
     copy, types = copy_of(graph_def), output_types(graph_def)
-    for proto in copy.node if types else ():
+    library = Library(graph_def.library.function)
+    for proto in copy.node:
         if proto.name in types:
             make_stand_in(proto, types[proto.name])
+        elif proto.op in ops.CALLS and (op := library.unknown_op_in(proto)):
+            proto.op = op
+            make_stand_in(proto, tuple(proto.attr["Tout"].list.type))
     return copy
 
 

@@ -54,7 +54,8 @@ def example(
 ) -> bytes:
     """Serialised. Features of varying length get up to `longest` values."""
     made = tf.train.Example()
-    counts = [count or int(rng.integers(1, longest + 1)) for _, _, count in features]
+    varied = int(rng.integers(1, longest + 1))  # one for all, since some are others' weights
+    counts = [count or varied for _, _, count in features]
     for (key, dtype, _), count in zip(features, counts, strict=True):
         feature = made.features.feature[key.decode(errors="replace")]
         if dtype == tf.string:

@@ -84,7 +84,9 @@ def _sparse(parts: Sparse, size: int) -> Maker:
     draw = _values(values)
 
     def make(rng: np.random.Generator) -> Feed:
-        lengths = rng.integers(1, _LONGEST_BAG + 1, [*shape[:-1], 1])
+        # A batch's sparse features have the same lengths, since some are others' weights.
+        shared = np.random.default_rng(rng.bit_generator.seed_seq)
+        lengths = shared.integers(1, _LONGEST_BAG + 1, [*shape[:-1], 1])
         where = np.argwhere(np.arange(min(shape[-1], _LONGEST_BAG)) < lengths)
         return {indices.name: where, values.name: draw(rng, [len(where)]), dense_shape.name: shape}
 

@@ -217,6 +217,18 @@ def test_unknown_ops_stay_and_the_rest_is_optimized(four_ps, resource):
     assert states[0][0][0] == pytest.approx(-0.56)
 
 
+def test_a_function_with_an_unknown_op_stays_a_call(run, tmp_path):
+    with tf.Graph().as_default() as graph, v1.device(v1.train.replica_device_setter(1)):
+        weights = [v1.get_variable(f"w{k}", [3]) for k in range(4)]
+        shared = tf.function(lambda x: tf.raw_ops.Snapshot(input=x))(tf.add_n(weights))
+    graph_def = graph.as_graph_def()
+    (function,) = graph_def.library.function
+    next(node for node in function.node_def if node.op == "Snapshot").op = "HorovodAllreduce"
+    path = written(tmp_path / "a.pb", graph_def)
+    result = run(path, "mode=optimize", f"workload.fetches=[{shared.name}]")
+    assert len(result.report.after.transfers) == 1 and "HorovodAllreduce" in str(result.report)
+
+
 def test_a_file_with_unknown_ops_can_be_rewritten_but_not_run(run, tmp_path):
     graph_def = renamed(averaged_gradients(True), {"Snapshot": "HorovodAllreduce"})
     path = written(tmp_path / "a.meta", v1.MetaGraphDef(graph_def=graph_def))
