@@ -1,4 +1,4 @@
-"""Range checks for settings, with errors that name the key."""
+"""Checks for settings, with errors that name the key."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,12 @@ def at_least(key: str, value: float, least: float) -> None:
 def within(key: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:
         raise ConfigError(f"{key} must be from {least} to {most}, not {value}")
+
+
+def local_path(key: str, value: str | None) -> None:
+    """`gs://bucket` would otherwise become a local folder named `gs:`."""
+    if value and "://" in value:
+        raise ConfigError(f"{key} takes a path on this machine, not {value}")
 
 
 def one_of(key: str, value: str, choices: Sequence[str]) -> None:

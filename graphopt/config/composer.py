@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
 from graphopt.config.files import CONF_DIR, find_experiment, read_yaml
@@ -99,9 +99,19 @@ def _store_experiment(name: str) -> str:
     option = re.sub(r"\W+", "_", re.sub(r"\.ya?ml$", "", name), flags=re.ASCII)
     option = option if option[:1].isalpha() else f"file_{option}"
     settings = read_yaml(find_experiment(name))
+    _migrate(settings)
     load_plugins(plugins_in(settings))
     ConfigStore.instance().store(option, settings, group="experiment", package="_global_")
     return option
+
+
+def _migrate(settings: DictConfig) -> None:
+    """A config.yaml of 0.2.0, which has no `prepare`, spells out that release's default of two ps
+    tasks. For a file, that would now ask for its variables to be dealt out."""
+    with short_errors():
+        keys = "workload.name", "cluster.ps", "prepare"
+        if [OmegaConf.select(settings, key) for key in keys] == ["file", 2, None]:
+            settings.cluster.ps = None
 
 
 def _other_option(key: str | None) -> ConfigError | None:

@@ -36,7 +36,8 @@ def winner_yaml(config: RunConfig, swept: Collection[str]) -> str:
     Unchanged workload and cluster keys are left out, so that the file also serves other ones.
     """
     whole = config.to_dict()
-    settings = {key: whole[key] for key in ("plugins", "prepare", "pipeline", "passes")}
+    keys = "plugins", "bind_variables", "prepare", "pipeline", "passes"
+    settings = {key: whole[key] for key in keys}
     for group, option in _groups(config).items():
         defaults = read_yaml(CONF_DIR / group / f"{option}.yaml")
         settings[group] = {k: v for k, v in whole[group].items() if defaults.get(k, v) != v}

@@ -6,6 +6,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from graphopt.config.checks import local_path
 from graphopt.config.schema import unknown
 from graphopt.errors import ConfigError
 
@@ -45,6 +46,7 @@ def experiment_files() -> dict[str, Path]:
 
 def find_experiment(name: str) -> Path:
     """The file that `experiment=<name>` means: a named experiment, or a path."""
+    local_path("experiment", name)
     files = experiment_files()
     if name in files:
         return files[name]

@@ -7,6 +7,7 @@ from typing import Any, cast, get_type_hints
 
 from omegaconf import DictConfig, ListConfig
 
+from graphopt.config.checks import local_path
 from graphopt.config.cluster import WorkerConfig
 from graphopt.config.files import CONF_DIR, read_yaml
 from graphopt.config.plugins import load_plugins
@@ -35,6 +36,7 @@ class OptimizerConfig:
     cluster: WorkerConfig
 
     def __post_init__(self) -> None:
+        local_path("dump", self.dump)
         self.passes = Section(
             {name: Section(vars(each)) for name, each in vars(self.passes).items()}
         )

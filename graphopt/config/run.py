@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig, OmegaConf
 
-from graphopt.config.checks import one_of
+from graphopt.config.checks import local_path, one_of
 from graphopt.config.cluster import ClusterConfig
 from graphopt.config.measuring import TimingConfig, VerifyConfig
 from graphopt.config.optimizer import OptimizerConfig, validate_with_passes
@@ -37,6 +37,7 @@ class RunConfig(OptimizerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("mode", self.mode, ["benchmark", "optimize"])
+        local_path("output", self.output)
 
 
 def to_run_config(composed: DictConfig) -> RunConfig:

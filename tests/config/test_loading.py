@@ -6,6 +6,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 
+from graphopt.config.export import winner_yaml
 from graphopt.config.loading import load_optimizer_config, load_run_config
 from graphopt.config.schema import redact
 from graphopt.errors import ConfigError
@@ -156,3 +157,21 @@ def test_credentials_are_taken_out_of_uris():
     assert redact("postgresql://me:p@ss@db/runs") == "postgresql://***@db/runs"
     assert redact("mysql://db/runs?user=a&password=b") == "mysql://db/runs?user=a&password=***"
     assert redact("sqlite:///me@home/mlflow.db") == "sqlite:///me@home/mlflow.db"
+
+
+@pytest.mark.parametrize("key", ["output", "dump", "experiment"])
+def test_a_bucket_is_not_taken_for_a_local_folder(key):
+    with pytest.raises(ConfigError, match=r"on this machine, not gs://bucket/a\.yaml"):
+        load_run_config([f"{key}='gs://bucket/a.yaml'"])
+
+
+@pytest.mark.parametrize(("later_keys", "ps"), [("", None), ("prepare: []", 2)])
+def test_the_default_that_0_2_0_stored_deals_out_no_file(tmp_path, later_keys, ps):
+    stored = "defaults: [override /workload: file]\nworkload: {name: file, path: a.pb}\n"
+    (tmp_path / "config.yaml").write_text(f"{stored}cluster: {{ps: 2}}\n{later_keys}")
+    assert load_run_config([f"experiment='{tmp_path}/config.yaml'"]).cluster.ps == ps
+
+
+def test_a_winner_has_every_setting_of_the_rewrite(tmp_path):
+    (tmp_path / "best.yaml").write_text(winner_yaml(load_run_config(["bind_variables=false"]), []))
+    assert not load_optimizer_config(config=tmp_path / "best.yaml").bind_variables
