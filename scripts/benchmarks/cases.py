@@ -88,6 +88,7 @@ CASES = {
     **both_sizes("functions", "tf_keras-l2-adam-auc", "library:deepfm"),
     **both_sizes("functions", "tf_keras-hashed-adagrad", "library:hashed"),
     **both_sizes("functions", "keras-dlrm-adagrad", "library:dlrm"),
+    "keras-dlrm-l2-adam": case("functions", *model("library:dlrm", optimizer="adam", l2=1e-5)),
     "criteo_tf2": case("functions", CRITEO_TF2),
     "criteo_tf2-10-steps-a-call": case("functions", CRITEO_TF2, "workload.steps_per_call=10"),
     **{

@@ -11,13 +11,24 @@ from graphopt.cluster.health import wait_for_tasks
 from graphopt.cluster.local import LocalCluster
 from graphopt.cluster.tasks import Cluster, split_address
 from graphopt.config.loading import load_run_config
-from graphopt.errors import ClusterError
+from graphopt.errors import ClusterError, VerificationError
 
 WORKER = "/job:worker/task:0"
 
 
 def timed(runner, words):
-    return runner.run(load_run_config(words)).metrics()
+    result = runner.run(load_run_config(words))
+    if not result.is_function and result.optimized.transfers:
+        _check_estimate(result)
+    return result.metrics()
+
+
+def _check_estimate(result):
+    """The cut in transfers that `mode=optimize` would claim."""
+    claimed = len(result.report.before.transfers) / len(result.report.after.transfers)
+    counted = len(result.baseline.transfers) / len(result.optimized.transfers)
+    if not 1 / 1.5 <= claimed / counted <= 1.5:
+        raise VerificationError(f"a cut of {counted:.1f}x was estimated as {claimed:.1f}x")
 
 
 def with_cost(runner, words):

@@ -98,7 +98,7 @@ def inference(strategy, scale=1):
 
     def score(ids, bags):
         embedded = [table(ids[:, index]) for index, table in enumerate(singles)]
-        embedded += map(tf.nn.safe_embedding_lookup_sparse, pooled, bags, strict=False)
+        embedded += [tf.nn.safe_embedding_lookup_sparse(t, bags[n]) for n, t in enumerate(pooled)]
         return tf.sigmoid(top(tf.concat(embedded, 1)))
 
     def bag(rng):

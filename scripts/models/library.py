@@ -103,14 +103,15 @@ def hashed(strategy, scale=1, fields=12):
     return training(strategy, model), batches(batch)
 
 
-def dlrm(strategy, scale=1, fields=26, optimizer="adagrad"):
+def dlrm(strategy, scale=1, fields=26, optimizer="adagrad", l2=0.0):
     """Keras 3: a table for each feature, a tower below their dot products and one above."""
     layers, counts, size = keras.layers, vocabularies(fields, scale), BATCH * scale
     ids = {f"c{n}": keras.Input([], name=f"c{n}", dtype="int32") for n in range(fields)}
     dense = keras.Input([13], name="numbers")
     bottom = tower(layers, dense, [64, 16])
+    penalty = keras.regularizers.L2(l2) if l2 else None
     vectors = [
-        layers.Embedding(rows, 16)(column)
+        layers.Embedding(rows, 16, embeddings_regularizer=penalty)(column)
         for rows, column in zip(counts, ids.values(), strict=True)
     ]
     stacked = keras.ops.stack([bottom, *vectors], axis=1)
