@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -85,7 +85,7 @@ def _sparse(parts: Sparse, size: int) -> Maker:
 
     def make(rng: np.random.Generator) -> Feed:
         # A batch's sparse features have the same lengths, since some are others' weights.
-        shared = np.random.default_rng(rng.bit_generator.seed_seq)
+        shared = np.random.default_rng(cast(np.random.SeedSequence, rng.bit_generator.seed_seq))
         lengths = shared.integers(1, _LONGEST_BAG + 1, [*shape[:-1], 1])
         where = np.argwhere(np.arange(min(shape[-1], _LONGEST_BAG)) < lengths)
         return {indices.name: where, values.name: draw(rng, [len(where)]), dense_shape.name: shape}
