@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -23,6 +24,10 @@ absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 # Hypothesis also draws the literals of whichever modules are loaded, so a seed alone would give
 # other examples for each selection of tests.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects, which each collection would otherwise walk
 
 
 @pytest.fixture(scope="session")

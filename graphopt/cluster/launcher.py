@@ -6,6 +6,7 @@ the child's output. The child forked for it takes its calls there, and answers t
 """
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -25,6 +26,7 @@ from graphopt.errors import GraphOptError
 def main() -> None:
     threading.Thread(target=_end_with_owner, daemon=True).start()
     import_tensorflow()
+    gc.freeze()  # or each child's collector would walk, and so copy, all of TensorFlow's objects
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
     requests = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:

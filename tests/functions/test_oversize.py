@@ -20,6 +20,6 @@ def test_a_scheduled_step_may_pass_the_limit_of_a_message(job):
 
         return step, tables
 
-    with mock.patch.object(oversize, "LIMIT_BYTES", 2048):
-        step = job.compare(build, tf.range(300))
+    with mock.patch.object(oversize, "LIMIT_BYTES", 8192):
+        step = job.compare(build, tf.range(300), steps=1)
     assert "RemoteCall" in str(step.get_concrete_function().graph.as_graph_def().library)

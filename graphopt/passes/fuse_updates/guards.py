@@ -4,6 +4,7 @@ Skipping a row is right only while its update is zero, which 0/0 and 0*inf are n
 on a device meet in one branch, whose usual side just hands on what the shortcut made.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -90,9 +91,7 @@ class Guards:
         taken = list(dict.fromkeys([*usual, *(t for guard in guards for t in guard.given)]))
         ways: dict[str, LongWay] = {
             "then_branch": lambda _, inner: [inner[tensor] for tensor in usual],
-            "else_branch": lambda body, inner: [
-                tensor for guard in guards for tensor in guard.long_way(body, inner)
-            ],
+            "else_branch": functools.partial(_in_turn, guards),
         }
         proto = NodeDef(name=f"{SCOPE}/guard", op="StatelessIf", device=str(build.device))
         for name, way in ways.items():
@@ -121,6 +120,17 @@ class Guards:
         )
         for node in stand_ins:
             graph.remove(node)
+
+
+def _in_turn(guards: list[_Guard], body: Builder, inner: dict[Tensor, Tensor]) -> list[Tensor]:
+    """The long ways. A branch that starts beside one that has failed reports only that it was
+    cancelled, and may do so first."""
+    results: list[Tensor] = []
+    for guard in guards:
+        last = [tensor.node for tensor in results[-1:]]
+        given = {tensor: body("Identity", inner[tensor], after=last) for tensor in guard.given}
+        results += guard.long_way(body, given)
+    return results
 
 
 def _all_hold(build: Builder, checks: list[Check]) -> Tensor:

@@ -1,5 +1,7 @@
 """`fit` under both mirrored strategies, against stock `fit` of the same batches on one device."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -38,9 +40,10 @@ def trained(strategy, name, steps_per_execution, prepare):
     ("count", "devices", "flavour", "steps"),
     [(1, 2, "keras", 2), (2, 0, "keras", 1), (2, 0, "tf_keras", 2)],
 )
-def test_fit_evaluate_and_predict(count, devices, flavour, steps):
+def test_fit_evaluate_and_predict(count, devices, flavour, steps, two_workers):
     *expected, _ = trained(tf.distribute.get_strategy(), flavour, 1, lambda model: model)
-    with MirroredWorkers(count, devices) as workers:
+    started = MirroredWorkers(count, devices) if devices else contextlib.nullcontext(two_workers)
+    with started as workers:
         found = workers.call(trained, flavour, steps, graphopt.optimize_fit)
     for *results, kinds in found:
         assert_same(expected, results)

@@ -89,7 +89,7 @@ def assert_trains_alike(stock, optimized, variables, batches, every=1, rtol=1e-4
     expected, error = history(stock, variables, start, batches, every)
     actual, own_error = history(optimized, variables, start, batches, every)
     history(stock, variables, start, [], every)
-    assert (own_error, len(actual)) == (error, len(expected))
+    assert (own_error, len(actual)) == (error, len(expected)), (own_error, error)
     for index, variable in enumerate(variables if expected else ()):
         old, new = (np.array([state[index] for state in run]) for run in (expected, actual))
         # Slots are of any scale, so what counts as nothing goes by each variable's own.
