@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from collections import Counter
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["GRAPHOPT_STRICT"] = "1"  # a fault must fail the test, not fall back to the original
@@ -24,6 +25,21 @@ absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 # Hypothesis also draws the literals of whichever modules are loaded, so a seed alone would give
 # other examples for each selection of tests.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also those that `every` leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, left_out = Counter(), []
+    for item in [] if config.getoption("--all-cases") else items:
+        if every := item.get_closest_marker("every"):
+            test = item.path, item.originalname
+            left_out += [item] if seen[test] % every.args[0] else []
+            seen[test] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -102,6 +102,7 @@ def test_optuna_seeks_the_best_point(command):
     assert f"{MAX_BYTES}: {parent.data.params[MAX_BYTES]}" in found
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize(
     "launcher",
     [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]],

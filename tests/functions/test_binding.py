@@ -18,8 +18,9 @@ def decay(weights):
 
 def handles_sent(step):
     trace = step.get_concrete_function(tf.TensorSpec([]))
-    (graphs,) = tf_private.partition_graphs_of(lambda: trace(tf.constant(0.0))).function_graphs
-    nodes = graphs.pre_optimization_graph.node
+    ran = tf_private.partition_graphs_of(lambda: trace(tf.constant(0.0))).function_graphs
+    # Another function of this long-lived process may run meanwhile.
+    nodes = max((graphs.pre_optimization_graph.node for graphs in ran), key=len)
     return sum(n.op == "_Arg" and n.attr["T"].type == tf.resource for n in nodes)
 
 

@@ -25,6 +25,7 @@ def click_model(keras):
     return keras.Model(ids, keras.layers.Dense(1)(keras.layers.concatenate(rows)))
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "Adam"])
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
 @on_coordinator

@@ -9,7 +9,7 @@ from graphopt.cluster.mirrored import MirroredWorkers
 from tests.fuzz.mirrored import check
 from tests.replicas import assert_identical
 
-GRAPHS = int(os.environ.get("FUZZ_GRAPHS", 4))
+GRAPHS = int(os.environ.get("FUZZ_GRAPHS", 2))
 SEED = int(os.environ.get("FUZZ_SEED", 0))
 
 

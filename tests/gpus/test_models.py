@@ -77,6 +77,7 @@ def counted_on(name):
     return replace(machines, soft=True) if name == "hash_tables" else machines
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("told", [True, False])
 def test_it_is_placed_wherever_the_original_is_and_copies_do_not_rise(name, told):

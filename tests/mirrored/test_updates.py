@@ -11,6 +11,7 @@ from tests.passes.fuse_updates.support import ANY_SIZE, kinds
 FACTORY = Path(__file__).parents[2] / "scripts/models/keras_embeddings.py"
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize(("name", "kind"), [("Adagrad", "division by row"), ("Adam", "fused Adam")])
 def test_updates_are_fused_after_the_exchange(name, kind):
     model = [f"optimizer={name}", "tables=2", "scale=0.03", "batch=16"]

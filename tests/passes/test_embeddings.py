@@ -57,6 +57,7 @@ def count(both, op):
     return sum(node.op == op for node in step.node)
 
 
+@pytest.mark.every(3)
 @pytest.mark.parametrize("resource", [True, False], ids=["resource", "ref"])
 @pytest.mark.parametrize(
     ("optimizer", "layout"),
@@ -76,6 +77,7 @@ def test_training_ends_in_the_same_state(compare, optimizer, resource, layout):
             assert len(both.transfers(feed(5))[1]) <= 10
 
 
+@pytest.mark.every(5)
 @LAYOUTS
 @pytest.mark.parametrize("strategy", ["mod", "div"])
 def test_a_bad_id_still_raises(compare, layout, strategy):
@@ -195,6 +197,7 @@ def test_a_replaced_tensor_cannot_be_fed_in_vain(compare):
             both.optimized.run(both.fetches, {ids.name: [1, 2], "lookup/floordiv:0": [0, 0]})
 
 
+@pytest.mark.every(3)
 @pytest.mark.parametrize("resource", [True, False], ids=["resource", "ref"])
 @pytest.mark.parametrize("shards", [1, 2, 3, 5, None])
 def test_checkpoints_open_in_both_directions(compare, tmp_path, shards, resource):

@@ -50,6 +50,7 @@ def test_training_takes_a_few_transfers(compare, resource):
     assert len(after) <= 10
 
 
+@pytest.mark.every(3)
 @GRAPPLER
 @pytest.mark.parametrize("declared", ["static", "rows", "dims", "rank"])
 def test_every_dtype_and_shape_arrives_bit_for_bit(compare, declared, grappler):

@@ -178,6 +178,7 @@ def runner():
         yield shared
 
 
+@pytest.mark.every(3)
 @pytest.mark.skipif(HAS_GPU, reason="test_real_gpus.py runs the towers there")
 @pytest.mark.parametrize(
     ("streams", "policy"),

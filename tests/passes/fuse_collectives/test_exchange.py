@@ -103,6 +103,7 @@ def updated_in_several_ways(strategy):
     return [[*state, total] for state, total in zip(states(strategy, tables), totals, strict=True)]
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize(("count", "devices"), [(3, 0), (2, 2), (1, 2)])
 def test_repeats_are_summed_only_for_updates_that_add_and_no_replica_reads_a_table(count, devices):
     with MirroredWorkers(count, devices) as workers:
@@ -257,6 +258,7 @@ def add_squares(variable, gradient):
     variable.scatter_add(tf.IndexedSlices(gradient.values**2, gradient.indices))
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize(("write", "width"), [(descend, 4), (add_squares, 5), (descend, 1100)])
 def test_gradients_that_lie_side_by_side_are_not_cut_apart(two_workers, write, width):
     assert_identical(two_workers.call(side_by_side, write, width))

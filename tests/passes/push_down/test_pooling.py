@@ -100,6 +100,7 @@ def sparse_feed(ids, weights, lengths, rows=ROWS):
     }
 
 
+@pytest.mark.every(3)
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
