@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import graphopt
 from graphopt.cluster.devices import emulate_gpus
-from graphopt.errors import GraphError
+from graphopt.errors import ConfigError
 from graphopt.graph import ops
 from graphopt.graph.devices import Device
 from graphopt.graph.protos import copy_of, node_name
@@ -162,7 +162,7 @@ def check(case, target):
     try:
         before = _bytes(trial.meta)
         result = trial.optimize(trial.meta)
-    except GraphError as error:
+    except ConfigError as error:
         require("must share a device" in str(error), f"refused: {error}")
         return None
     _check_nodes(trial, result)

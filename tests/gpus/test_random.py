@@ -4,6 +4,7 @@ import os
 import random
 from dataclasses import replace
 
+from graphopt.graph import ops
 from scripts.benchmarks.placer import Machines
 from tests.fuzz.cases import Case
 from tests.fuzz.graphs import GENERAL, SPARSE
@@ -33,6 +34,8 @@ def test_random_graphs_are_placed_wherever_the_original_is():
             graphs = trial.meta.graph_def, result.graph_def
             if both := placed_both(*graphs, replace(machines, ps=3), fetches, feeds):
                 stock, ours = (len(placed.copies) for placed in both)
-                assert ours <= stock or machines.ps_gpus, (number, machines)
+                # The copies inside a call that Grappler leaves are not counted.
+                hides = any(node.op in ops.CALLS for node in both[0].step)
+                assert ours <= stock or machines.ps_gpus or hides, (number, machines)
                 compared += result.report.changed
     assert compared >= GRAPHS

@@ -168,22 +168,9 @@ def _hops(graph: Graph, host: Callable[[Node], Device]) -> int:
 
 
 def _apply(graph: Graph, regions: Regions, moves: list[_Move], report: PassReport) -> None:
-    where, builders = placement(graph), Builders(graph)
-    bad_ids = BadIds(graph)
+    builders, bad_ids = Builders(graph), BadIds(graph)
     guarded = {node for move in moves for node in move.nodes if bad_ids.need_guard(node)}
-    # Sending a ref variable's value made one copy, which all its users on that host saw.
-    sent = dict.fromkeys(
-        (tensor, move.home)
-        for move in moves
-        for node in move.nodes
-        for tensor in node.inputs
-        if regions.is_live(tensor)
-    )
-    for tensor, home in sent:
-        users = [user for user in graph.consumers(tensor) if where.host(user) == home]
-        copy = builders.beside(tensor.node)("Snapshot", tensor)
-        for user in users:
-            graph.substitute(user, {tensor: copy})
+    _copy_live_inputs(graph, regions, moves, builders)
     replacements: dict[Node, Node] = {}
     for move in moves:
         for node in move.nodes:
@@ -201,6 +188,30 @@ def _apply(graph: Graph, regions: Regions, moves: list[_Move], report: PassRepor
     sent_still = {crossing.name for crossing in crossings(graph)}
     kept_home = {tensor.name for node in regions.moved for tensor in node.inputs} - sent_still
     report.skipped[:] = [skip for skip in report.skipped if skip.subject not in kept_home]
+
+
+def _copy_live_inputs(
+    graph: Graph, regions: Regions, moves: list[_Move], builders: Builders
+) -> None:
+    """Sending a ref variable's value made one copy, which all its users on that host saw. The ref
+    itself was sent for each user, once that user's control inputs had run."""
+    where = placement(graph)
+    sent = dict.fromkeys(
+        (tensor, move.home)
+        for move in moves
+        for node in move.nodes
+        for tensor in node.inputs
+        if regions.is_live(tensor)
+    )
+    copies = [
+        (tensor, user, builders.beside(tensor.node))
+        for tensor, home in sent
+        for user in graph.consumers(tensor)
+        if where.host(user) == home
+    ]
+    for tensor, user, build in copies:
+        copy = build("Snapshot", tensor, after=user.controls if tensor.is_ref else ())
+        graph.substitute(user, {tensor: copy})
 
 
 def _guarded_gather(old: Node, server: Builder, bad_ids: BadIds) -> Node:

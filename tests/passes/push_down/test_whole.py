@@ -205,3 +205,14 @@ def test_a_fed_value_is_not_passed_by(compare):
         penalty = tf.nn.l2_loss(joined) + 1
     with compare(graph, penalty, feeds=[joined]) as both:
         assert both.run({joined: np.ones((ROWS, WIDTH))}) == ROWS * WIDTH / 2 + 1
+
+
+def test_a_ref_that_is_read_after_a_write_has_the_new_value(compare):
+    with model(1) as graph:
+        weights = table(resource=False)
+        halved = tf.group(weights.assign_sub(weights.read_value() / 2))
+        with tf.control_dependencies([halved]):
+            size = tf.reduce_max(tf.square(weights.read_value()))
+    with compare(graph, [size]) as both:
+        both.run()
+        assert "work beside its variable" in kinds(both), both.reasons()
