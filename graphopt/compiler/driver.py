@@ -107,6 +107,9 @@ class Compiler:
         handles = [node for node in body.arguments if node.output().is_handle]
         if graph.streams_per_gpu > 1:  # the caller's GPUs are not numbered by stream yet
             handles = [n for n in handles if not has_streams(Device.parse(n.proto.device))]
+        if not self._portable:  # a tie from an op on the CPU would take a variable off its GPU
+            asked = {node: Device.parse(node.proto.device) for node in handles}
+            handles = [node for node in handles if asked[node].type or asked[node].task is None]
         # Inlining replaces the arguments, so the ties go to ops that use them.
         leaders = [
             (_first_user(graph, node), node.proto.device)

@@ -76,6 +76,17 @@ def test_a_gather_waits_for_what_its_axis_waits_for(compare, resource):
         both.run({ids: [5, 0, 5]})
 
 
+def test_a_gather_still_waits_when_ids_that_wait_too_are_fed(compare):
+    with model(1) as graph:
+        table = v1.get_variable("table", [9000, 4], use_resource=False)
+        with tf.control_dependencies([tf.group(table.assign_add(tf.ones([9000, 4])))]):
+            ids = tf.cast(tf.constant([5, 0, 5]), tf.int64)
+            rows = v1.nn.embedding_lookup(table, ids)
+    with compare(graph, [rows], ["pipeline=[fuse_and_shard]"]) as both:
+        assert both.rewrites("fuse_and_shard")
+        both.run({ids: [1, 2, 1]})
+
+
 @pytest.mark.parametrize("declared", [False, True])
 def test_a_write_is_not_lost_when_what_follows_it_is_fed(compare, declared):
     """Grappler drops a control edge that a path implies, even if a feed cuts that path."""

@@ -39,3 +39,12 @@ def test_random_graphs_are_placed_wherever_the_original_is():
                 assert ours <= stock or machines.ps_gpus or hides, (number, machines)
                 compared += result.report.changed
     assert compared >= GRAPHS
+
+
+def test_ops_on_the_cpu_inside_a_branch_leave_its_variable_on_the_gpu():
+    trial = Trial(
+        Case([("feed", 416), ("fan", 9505), ("lookup", 4879), ("call", 1375)], 237, frames=True)
+    )
+    graphs = trial.meta.graph_def, trial.optimize(trial.meta).graph_def
+    _, ours = placed_both(*graphs, Machines(2, ps=3, ps_gpus=1, soft=True))
+    assert "GPU" in ours.devices["v"]

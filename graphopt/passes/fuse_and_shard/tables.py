@@ -96,7 +96,13 @@ class TableRewriter:
             changes = {**changes, part.table: self._relayout.table_for(part, slot)}
         taken = [tensor for node in part.body for tensor in node.inputs]
         axes = [t for t in taken if t.node.op == "Const" and t.node in part.match.nodes]
-        local = {axis: there.constant(constant(self._graph, axis)) for axis in axes}
+        # An axis keeps its own waits: Grappler drops the route's where ids that are fed imply them.
+        local = {
+            axis: there.copy(axis.node, after=axis.node.controls).output()
+            if axis.node.controls
+            else there.constant(constant(self._graph, axis))
+            for axis in axes
+        }
         copy = copy_subgraph(there, part.body, local | changes)[part.anchor]
         self._graph.rename(copy, f"{there.scope}/{part.store.name.replace(':', '_')}")  # for errors
         return copy

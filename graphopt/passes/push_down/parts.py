@@ -98,7 +98,7 @@ class _Plan:
             return None
         if end.op in ("Sum", "Mean") and end.inputs[0] == tall:
             axes = constant(graph, end.inputs[1])
-            if axes is not None and 0 in axes % len(self._shape):
+            if axes is not None and 0 in axes.ravel() % len(self._shape):
                 return None
         if end.op == "Slice" and (offsets := end.inputs[1]).node.op == "ConcatOffset":
             given = [constant(graph, tensor) for tensor in offsets.node.inputs]

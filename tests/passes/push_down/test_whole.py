@@ -216,3 +216,12 @@ def test_a_ref_that_is_read_after_a_write_has_the_new_value(compare):
     with compare(graph, [size]) as both:
         both.run()
         assert "work beside its variable" in kinds(both), both.reasons()
+
+
+def test_a_split_table_is_averaged_over_one_axis(compare):
+    with model(2) as graph:
+        mean = tf.reduce_mean(tf.square(tf.convert_to_tensor(table(parts=2))), 0)
+        total = tf.reduce_sum(mean)
+    with compare(graph, [total]) as both:
+        both.run()
+        assert "work by parts" in kinds(both), both.reasons()
