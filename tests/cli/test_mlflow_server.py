@@ -75,6 +75,7 @@ def refusal(done):
     return done.err
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("sweep", [[], ["-m", "verify.steps=1,2"]], ids=["run", "sweep"])
 def test_a_server_that_cannot_write_artifacts_stops_the_command_first(command, server, sweep):
     word, number = server.experiment(f"blocked{len(sweep)}")

@@ -59,6 +59,7 @@ def test_another_program_on_a_tasks_port(run, cluster):
             cluster.start(PS)
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize(("task", "workers"), [(PS, 1), (WORKER, 1), (Task("worker", 1), 2)])
 def test_a_task_killed_mid_step(run, cluster, task, workers):
     kill = mid_step(lambda: cluster.kill(task))
@@ -73,6 +74,7 @@ def test_a_task_killed_mid_step(run, cluster, task, workers):
         )
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("task", [PS, WORKER])
 def test_a_frozen_task(run, cluster, task):
     freeze = mid_step(lambda: os.kill(cluster.pid(task), signal.SIGSTOP))

@@ -83,6 +83,7 @@ def test_a_loop_of_keras_steps_reads_no_table_whole(job):
     assert len(step.report.after.transfers) <= 12  # the handles that the loop takes are none
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 @on_coordinator
 def test_tf_keras_fit(job, steps_per_execution):

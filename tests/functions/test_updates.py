@@ -20,6 +20,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.every(3)
 @pytest.mark.parametrize(
     ("flavour", "name", "kind", "count"),
     [

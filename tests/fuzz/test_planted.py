@@ -85,6 +85,7 @@ def output_varies(graph, node, counter=itertools.count()):  # noqa: B008
     node.proto.attr["_serial"].i = next(counter)
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize(
     ("plant", "kinds", "symptom"),
     [

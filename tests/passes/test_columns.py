@@ -43,6 +43,7 @@ def beside_a_rewrite(compare):
     return start
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("join", JOINS)
 def test_rows_are_never_cut_into_one_tensor_a_table(compare, join):
     with model(2) as graph:

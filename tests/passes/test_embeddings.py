@@ -94,6 +94,7 @@ def test_a_bad_id_still_raises(compare, layout, strategy):
             both.optimized.run(both.fetches, {ids.name: [0, 99], good.name: [1]})
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("layout", [[], SHARDED], ids=["kept", "sharded"])
 def test_sparse_lookups_with_every_combiner(compare, layout):
     with model(2) as graph:

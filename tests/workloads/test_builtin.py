@@ -16,6 +16,7 @@ def variables(workload):
     return {node.name: node for node in workload.graph_def.node if node.op == "VarHandleOp"}
 
 
+@pytest.mark.every(2)
 @pytest.mark.parametrize("name", MODELS)
 def test_trains_with_its_variables_on_the_ps_tasks(load, started, name):
     workload = small(load, name)

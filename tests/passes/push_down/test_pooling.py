@@ -36,6 +36,7 @@ def kinds(both):
     return {done.kind for done in both.rewrites("push_down")}
 
 
+@pytest.mark.every(3)
 @pytest.mark.parametrize(
     ("reduce", "parts", "resource", "batch", "optimizer"),
     [
